@@ -1,0 +1,83 @@
+//! What the programs tell the agent.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{Address, Backend, Ticks};
+
+/// Value of `lb_traffic`: how a backend treats new flows. The agent adds an entry for every
+/// backend, evicted ones included, and the programs fill it in.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Traffic {
+    pub used_at: Ticks,
+    pub answered_at: Ticks,
+    pub refused_at: Ticks,
+    /// When a flow was last found to have waited too long.
+    pub stalled_at: Ticks,
+    /// When `waiter` opened a flow that has had no answer; never, if no flow waits.
+    pub waiting_since: Ticks,
+    /// When a client that failed here last succeeded at a sibling.
+    pub witnessed_at: Ticks,
+    /// How often that has happened since the last answer.
+    pub witnesses: u32,
+    /// When the agent was last told to look, through `lb_signals`.
+    pub told_at: Ticks,
+    pub waiter: Caller,
+}
+
+/// A client and what it dialled. Key of `lb_failures`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Caller {
+    pub client: Address,
+    pub dialled: Backend,
+}
+
+/// Value of `lb_failures`: where a caller last got no answer.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Failure {
+    pub backend: Backend,
+    pub at: Ticks,
+}
+
+/// Record of `lb_trace`: one decision about one flow.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Trace {
+    pub caller: Caller,
+    /// All zeros if none was chosen.
+    pub backend: Backend,
+    pub client_port: u16,
+    /// A [`Counter`].
+    pub decision: u16,
+}
+
+/// Index into `lb_counters`. New ones go at the end.
+#[repr(u16)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Counter {
+    PacketXdp,
+    PacketTcDirect,
+    PacketTc,
+    Selected,
+    SocketSelected,
+    Retried,
+    Moved,
+    Refused,
+    DropNoLocalBackend,
+    DropSourceRange,
+    DropRefusal,
+    DropPortsExhausted,
+    DropNoAddress,
+    DropNoRoute,
+    DropTtl,
+    DropRewrite,
+    PortClash,
+    FlowTableFull,
+}
+
+impl Counter {
+    /// The size of `lb_counters`, with room to grow.
+    pub const SLOTS: usize = 64;
+}

@@ -1,0 +1,50 @@
+//! Fragments after the first carry no ports, so they borrow those of the first.
+
+use lb_common::{Counter, FragmentKey, protocol};
+
+use crate::{
+    flows,
+    maps::{FRAGMENTS, Ip, Table},
+    nat,
+    packet::{Packet, Verdict},
+    parse::Header,
+    pipeline::{Visit, drop_as},
+    route,
+};
+
+/// Notes every first fragment, ours or not, so that a reused id never finds stale ports.
+#[inline(never)]
+pub fn remember<A: Ip>(first: &Header<A>) {
+    FRAGMENTS.put(&key(first), &first.key.tuple.ports);
+}
+
+#[inline(never)]
+pub fn follow_first<P: Packet, A: Ip>(visit: &mut Visit<P, A>) -> Verdict {
+    let Visit { header, packet, .. } = visit;
+    if !matches!(header.key.protocol, protocol::TCP | protocol::UDP) {
+        return Verdict::Pass;
+    }
+    let Some(ports) = FRAGMENTS.find(&key(header)) else {
+        return Verdict::Pass;
+    };
+    header.key.tuple.ports = *ports;
+    let Some(flow) = flows::find(&header.key) else {
+        return Verdict::Pass;
+    };
+    match nat::rewrite_addresses(*packet, &header.key.tuple, &flow.to) {
+        Some(_) => route::send(*packet, header, flow),
+        None => drop_as(Counter::DropRewrite),
+    }
+}
+
+#[inline(always)]
+fn key<A: Ip>(header: &Header<A>) -> FragmentKey {
+    FragmentKey {
+        source: header.key.tuple.source.widen(),
+        destination: header.key.tuple.destination.widen(),
+        id: header.fragment_id,
+        protocol: header.key.protocol,
+        hook: header.key.hook,
+        spare: 0,
+    }
+}

@@ -1,0 +1,192 @@
+//! ICMP errors. One that quotes a packet of our flows is translated like a packet going the other
+//! way, quote included, or path MTU discovery and refusals would not reach the sender.
+
+use bytemuck::{Pod, Zeroable};
+use lb_common::{Counter, Delta, Flow, FlowFlags, FlowKey, Phase, Ports, Tuple, protocol};
+
+use crate::{
+    flows, lifecycle,
+    maps::{self, Ip},
+    nat,
+    packet::{Packet, Verdict},
+    parse::{Header, Part, swap_order},
+    pipeline::{Visit, drop_as},
+    route, traffic,
+};
+
+const ICMPV4: u8 = 1;
+const V4_UNREACHABLE: u8 = 3;
+const V4_PORT_UNREACHABLE: u8 = 3;
+const V4_FRAGMENTATION_NEEDED: u8 = 4;
+const V4_TIME_EXCEEDED: u8 = 11;
+const V4_PARAMETER_PROBLEM: u8 = 12;
+
+const ICMPV6: u8 = 58;
+const V6_UNREACHABLE: u8 = 1;
+const V6_PORT_UNREACHABLE: u8 = 4;
+const V6_TOO_BIG: u8 = 2;
+const V6_PARAMETER_PROBLEM: u8 = 4;
+
+const ICMP_CHECKSUM: u32 = 2;
+const QUOTED_IPV4_CHECKSUM: u32 = 10;
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct IcmpHeader {
+    kind: u8,
+    code: u8,
+    checksum: u16,
+    rest: u32,
+}
+
+/// The eight bytes of a transport header that every error quotes.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct QuotedTransport {
+    ports: Ports,
+    tcp_sequence: u32,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Error {
+    PortUnreachable,
+    Unreachable,
+    /// Says nothing about the backend.
+    Path,
+}
+
+#[inline(always)]
+pub fn is_icmp<A: Ip>(header: &Header<A>) -> bool {
+    header.key.protocol == if A::IS_V6 { ICMPV6 } else { ICMPV4 }
+}
+
+/// `None` for queries, and for redirects: translated, one would reroute the frontend's address.
+#[inline(always)]
+fn classify<A: Ip>(icmp: &IcmpHeader) -> Option<Error> {
+    match (A::IS_V6, icmp.kind, icmp.code) {
+        (false, V4_UNREACHABLE, V4_PORT_UNREACHABLE)
+        | (true, V6_UNREACHABLE, V6_PORT_UNREACHABLE) => Some(Error::PortUnreachable),
+        (false, V4_UNREACHABLE, V4_FRAGMENTATION_NEEDED)
+        | (false, V4_TIME_EXCEEDED | V4_PARAMETER_PROBLEM, _)
+        | (true, V6_TOO_BIG..=V6_PARAMETER_PROBLEM, _) => Some(Error::Path),
+        (false, V4_UNREACHABLE, _) | (true, V6_UNREACHABLE, _) => Some(Error::Unreachable),
+        _ => None,
+    }
+}
+
+#[inline(never)]
+pub fn translate<P: Packet, A: Ip>(visit: &Visit<P, A>) -> Verdict {
+    inspect(visit.packet, &visit.header).unwrap_or(Verdict::Pass)
+}
+
+#[inline(always)]
+fn inspect<P: Packet, A: Ip>(packet: &P, outer: &Header<A>) -> Option<Verdict> {
+    if outer.part != Part::Whole {
+        return None;
+    }
+    let error = classify::<A>(&packet.read(outer.transport::<P>())?)?;
+    let mut quoted = Header::<A>::zeroed();
+    quoted.read_network(packet, quote_offset::<P, A>(outer))?;
+    // An error goes to whoever sent the quoted packet.
+    if !matches!(quoted.key.protocol, protocol::TCP | protocol::UDP)
+        || quoted.part == Part::Later
+        || quoted.key.tuple.source != outer.key.tuple.destination
+    {
+        return None;
+    }
+    let transport: QuotedTransport = packet.read(quoted.transport::<P>())?;
+    quoted.key.tuple.ports = swap_order(transport.ports);
+
+    let key = &mut A::scratch()?.reply_key;
+    *key = FlowKey::answering(&quoted.key.tuple, quoted.key.protocol, outer.key.hook);
+    let flow = flows::find(key)?;
+    if flow.is(FlowFlags::REPLY) {
+        if quoted.is_tcp() && flow.phase == Phase::OPENING {
+            if u32::from_be(transport.tcp_sequence) != flow.isn {
+                return None;
+            }
+            if error != Error::Path && lifecycle::hides_refusal(key, flow, maps::now()) {
+                return Some(Verdict::Drop);
+            }
+        }
+        // A firewall that rejects one client sends the same error, but from its own address.
+        let is_from_backend = outer.key.tuple.source == key.tuple.source;
+        if !quoted.is_tcp()
+            && error == Error::PortUnreachable
+            && is_from_backend
+            && flow.is(FlowFlags::SERVICE)
+        {
+            traffic::refused(key, flow, maps::now());
+        }
+    }
+    if !rewrite(packet, outer, &quoted, flow) {
+        return Some(drop_as(Counter::DropRewrite));
+    }
+    Some(route::send(packet, outer, flow))
+}
+
+#[inline(always)]
+fn quote_offset<P: Packet, A: Ip>(outer: &Header<A>) -> u32 {
+    outer.transport::<P>() + size_of::<IcmpHeader>() as u32
+}
+
+#[inline(never)]
+fn rewrite<P: Packet, A: Ip>(
+    packet: &P,
+    outer: &Header<A>,
+    quoted: &Header<A>,
+    flow: &Flow<A>,
+) -> bool {
+    let rewrite = || {
+        let to = &mut A::scratch()?.reply.to;
+        *to = flow.to.reversed();
+        let body = rewrite_quote(packet, quote_offset::<P, A>(outer), quoted, to)?;
+        // Where the flow hides an address, the error takes the flow's source too: its own may be
+        // that very address, or one that the receiver has no route to.
+        let hides_source = flow.to.source != quoted.key.tuple.destination;
+        to.source = if hides_source {
+            flow.to.source
+        } else {
+            outer.key.tuple.source
+        };
+        to.destination = flow.to.destination;
+        let addresses = nat::rewrite_addresses(packet, &outer.key.tuple, to)?;
+        let pseudo = if A::IS_V6 { addresses } else { Delta::NONE };
+        packet.update_checksum(outer.transport::<P>() + ICMP_CHECKSUM, pseudo, body, false)
+    };
+    rewrite().is_some()
+}
+
+/// Returns the change to the ICMP message's bytes.
+#[inline(always)]
+fn rewrite_quote<P: Packet, A: Ip>(
+    packet: &P,
+    start: u32,
+    quoted: &Header<A>,
+    to: &Tuple<A>,
+) -> Option<Delta> {
+    let from = &quoted.key.tuple;
+    let addresses = nat::write_addresses(packet, start, from, to)?;
+    let tuple =
+        addresses + nat::write_ports(packet, quoted.transport::<P>(), from.ports, to.ports)?;
+    let replace = |offset: u32, old: u16, new: u16| {
+        packet
+            .write(offset, &new)
+            .map(|()| Delta::between(old.into(), new.into()))
+    };
+    let mut total = tuple;
+    if !A::IS_V6 {
+        let old = packet.read(start + QUOTED_IPV4_CHECKSUM)?;
+        total = total + replace(start + QUOTED_IPV4_CHECKSUM, old, addresses.apply(old))?;
+    }
+    // A short quote ends before TCP's checksum.
+    if let Some(old) = packet.read(quoted.checksum::<P>()) {
+        let new = if quoted.is_tcp() {
+            tuple.apply(old)
+        } else {
+            tuple.apply_udp(old)
+        };
+        total = total + replace(quoted.checksum::<P>(), old, new)?;
+    }
+    Some(total)
+}

@@ -1,0 +1,179 @@
+//! Packets in TC.
+//!
+//! Everything goes through helpers. They cope with paged data and offloaded checksums, and a
+//! program that writes directly makes the kernel unshare every packet, ours or not.
+
+use core::{ffi::c_void, mem::MaybeUninit, ptr};
+
+use aya_ebpf::{
+    bindings::{__sk_buff, BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR},
+    helpers::{
+        bpf_csum_update, bpf_l3_csum_replace, bpf_l4_csum_replace, bpf_redirect,
+        bpf_redirect_neigh, bpf_skb_load_bytes, bpf_skb_store_bytes,
+    },
+    programs::TcContext,
+};
+use bytemuck::Pod;
+use lb_common::{Delta, NextHop};
+
+use super::{IPV4_CHECKSUM, Macs, Packet, Verdict};
+
+/// Left in the control block by a redirect, so that our egress program lets the packet be. The IP
+/// stack clears these two words, so the mark cannot outlive the redirect.
+const REDIRECTED: [u32; 2] = [u32::from_be_bytes(*b"hold"), u32::from_be_bytes(*b"fast")];
+
+pub struct Skb<const HOOK: u8> {
+    skb: *mut __sk_buff,
+    ip_header: u32,
+}
+
+/// Reads a field of the context. Volatile, as the verifier allows only whole, direct accesses.
+macro_rules! field {
+    ($self:ident.$($field:tt)+) => {
+        // SAFETY: the context is valid for as long as the program runs.
+        unsafe { (&raw const (*$self.skb).$($field)+).read_volatile() }
+    };
+}
+
+impl<const HOOK: u8> Skb<HOOK> {
+    #[inline(always)]
+    pub fn new(ctx: TcContext, ip_header: u32) -> Self {
+        Self {
+            skb: ctx.skb.skb,
+            ip_header,
+        }
+    }
+
+    /// `None` for a tagged frame: it is translated on its VLAN device, and only there.
+    #[inline(always)]
+    pub fn ethertype(&self) -> Option<u16> {
+        (field!(self.vlan_present) == 0).then(|| u16::from_be(field!(self.protocol) as u16))
+    }
+
+    /// Whether our ingress program sent this packet here. Says so only once.
+    #[inline(always)]
+    pub fn take_redirect_mark(&self) -> bool {
+        let marked = field!(self.cb[0]) == REDIRECTED[0] && field!(self.cb[1]) == REDIRECTED[1];
+        if marked {
+            self.set_mark([0, 0]);
+        }
+        marked
+    }
+
+    #[inline(always)]
+    fn set_mark(&self, [first, second]: [u32; 2]) {
+        // SAFETY: the context is valid, and `cb` is the program's to write.
+        unsafe {
+            (&raw mut (*self.skb).cb[0]).write_volatile(first);
+            (&raw mut (*self.skb).cb[1]).write_volatile(second);
+        }
+    }
+
+    #[inline(always)]
+    fn load<T: Pod>(&self, offset: u32) -> Option<T> {
+        let mut value = MaybeUninit::<T>::uninit();
+        // SAFETY: the helper writes all of `value`, zeros on failure, and any bytes are a valid `T`.
+        unsafe {
+            let length = size_of::<T>() as u32;
+            let status =
+                bpf_skb_load_bytes(self.skb.cast(), offset, value.as_mut_ptr().cast(), length);
+            (status == 0).then_some(value.assume_init())
+        }
+    }
+
+    #[inline(always)]
+    fn store<T: Pod>(&self, offset: u32, value: &T) -> Option<()> {
+        let length = size_of::<T>() as u32;
+        // SAFETY: `value` is `length` initialised bytes; the helper checks the offset.
+        done(unsafe {
+            bpf_skb_store_bytes(self.skb, offset, ptr::from_ref(value).cast(), length, 0)
+        })
+    }
+}
+
+impl<const HOOK: u8> Packet for Skb<HOOK> {
+    const IS_XDP: bool = false;
+    const HOOK: u8 = HOOK;
+
+    #[inline(always)]
+    fn context(&self) -> *mut c_void {
+        self.skb.cast()
+    }
+
+    #[inline(always)]
+    fn ifindex(&self) -> u32 {
+        field!(self.ifindex)
+    }
+
+    #[inline(always)]
+    fn read<T: Pod>(&self, offset: u32) -> Option<T> {
+        self.load(self.ip_header + offset)
+    }
+
+    #[inline(always)]
+    fn write<T: Pod>(&self, offset: u32, value: &T) -> Option<()> {
+        self.store(self.ip_header + offset, value)
+    }
+
+    #[inline(always)]
+    fn macs(&self) -> Option<Macs> {
+        if self.ip_header == 0 {
+            None
+        } else {
+            self.load(0)
+        }
+    }
+
+    #[inline(always)]
+    fn update_ipv4_checksum(&self, delta: Delta) -> Option<()> {
+        let offset = self.ip_header + IPV4_CHECKSUM;
+        // SAFETY: the helper checks the offset.
+        done(unsafe { bpf_l3_csum_replace(self.skb, offset, 0, delta.folded().into(), 0) })
+    }
+
+    /// Keeps right the sum over the whole packet that some devices deliver.
+    #[inline(always)]
+    fn note_ipv6_edit(&self, delta: Delta) {
+        // SAFETY: the context is valid. The helper does nothing if there is no such sum.
+        unsafe { bpf_csum_update(self.skb, delta.folded().into()) };
+    }
+
+    /// Two steps, because an offloaded checksum covers only the pseudo-header so far.
+    #[inline(always)]
+    fn update_checksum(&self, offset: u32, pseudo: Delta, body: Delta, is_udp: bool) -> Option<()> {
+        let udp = if is_udp { BPF_F_MARK_MANGLED_0 } else { 0 };
+        let update = |delta: Delta, flags: u32| {
+            let offset = self.ip_header + offset;
+            // SAFETY: the helper checks the offset.
+            done(unsafe {
+                bpf_l4_csum_replace(self.skb, offset, 0, delta.folded().into(), flags.into())
+            })
+        };
+        update(pseudo, udp | BPF_F_PSEUDO_HDR)?;
+        update(body, udp)
+    }
+
+    #[inline(always)]
+    fn send(&self, hop: &NextHop) -> Verdict {
+        if self.ip_header != 0 && self.store(0, &Macs::of(hop)).is_none() {
+            return Verdict::Drop;
+        }
+        self.set_mark(REDIRECTED);
+        // SAFETY: the helper only records the target.
+        unsafe { bpf_redirect(hop.ifindex, 0) };
+        Verdict::Redirect
+    }
+
+    #[inline(always)]
+    fn send_unresolved(&self, ifindex: u32) -> Verdict {
+        self.set_mark(REDIRECTED);
+        // SAFETY: the helper only records the target, and takes a null next hop.
+        unsafe { bpf_redirect_neigh(ifindex, ptr::null_mut(), 0, 0) };
+        Verdict::Redirect
+    }
+}
+
+#[inline(always)]
+fn done(status: i64) -> Option<()> {
+    (status == 0).then_some(())
+}
