@@ -1,0 +1,163 @@
+//! Looking at Holdfast on a node with the tools that an operator has.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::path::PathBuf;
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::Node;
+use crate::system::{agent_binary, lab_path, output_of};
+
+/// Holdfast's files, maps and commands on one node.
+#[derive(Clone, Copy)]
+pub struct Agent<'a>(&'a Node);
+
+/// An entry of `lb-agent backends`.
+#[derive(Clone, Debug, Deserialize)]
+pub struct BackendStatus {
+    pub address: IpAddr,
+    pub port: u16,
+    pub protocol: String,
+    pub node: Option<String>,
+    pub state: String,
+    pub reason: Option<String>,
+    pub services: Vec<String>,
+}
+
+impl<'a> Agent<'a> {
+    pub(crate) fn of(node: &'a Node) -> Self {
+        Self(node)
+    }
+
+    pub fn state_dir(self) -> PathBuf {
+        lab_path(self.0.name()).join("state")
+    }
+
+    /// The folder of its pins.
+    pub fn bpffs(self) -> PathBuf {
+        lab_path("bpf").join(self.0.name())
+    }
+
+    /// Runs an `lb-agent` subcommand against the node's state folder, and returns its output.
+    pub fn try_run(self, args: &[&str]) -> Result<String, String> {
+        let mut command = self.0.command(agent_binary());
+        output_of(
+            command.args(args).arg("--state-dir").arg(self.state_dir()),
+            "",
+        )
+    }
+
+    /// The JSON output of a subcommand such as `status`.
+    pub fn json<T: DeserializeOwned>(self, subcommand: &str) -> T {
+        parse(self.try_run(&[subcommand, "-o", "json"]))
+    }
+
+    pub fn backends(self) -> Vec<BackendStatus> {
+        self.json("backends")
+    }
+
+    /// Runs `lb-agent cleanup`.
+    pub fn cleanup(self) {
+        let bpffs = format!("--bpffs={}", self.bpffs().display());
+        self.try_run(&["cleanup", &bpffs])
+            .unwrap_or_else(|error| panic!("{error}"));
+    }
+
+    /// The entries of a pinned map as `bpftool` prints them: objects with a `key` and a `value`.
+    pub fn dump(self, map: &str) -> Vec<Value> {
+        parse(self.bpftool_dump(map))
+    }
+
+    /// The backends that the kernel has for a frontend's address and port.
+    pub fn programmed_backends(self, frontend: SocketAddr) -> BTreeSet<SocketAddr> {
+        let entries = self.dump("lb_backends");
+        let entries = entries
+            .iter()
+            .filter(|entry| socket_address(&entry["key"]["frontend"]) == frontend);
+        entries
+            .map(|entry| socket_address(&entry["value"]))
+            .collect()
+    }
+
+    /// Whether both directions of an interface are hooked. Ingress is attached last.
+    pub(crate) fn is_attached(self, ifindex: u32) -> bool {
+        self.bpffs()
+            .join(format!("link_ingress_{ifindex}"))
+            .exists()
+    }
+
+    /// Its verdicts and the contents of its backend map, one entry a line. Never panics.
+    pub(crate) fn describe(self, most_lines: usize) -> String {
+        let verdicts = self
+            .0
+            .proxy()
+            .is_running()
+            .then(|| self.try_run(&["backends"]));
+        let verdicts = verdicts.map_or("not running".to_owned(), |text| {
+            text.unwrap_or_else(|error| error)
+        });
+        let map = self.bpftool_dump("lb_backends").and_then(|text| {
+            let entries: Vec<Value> =
+                serde_json::from_str(&text).map_err(|error| error.to_string())?;
+            let mut lines: Vec<_> = entries.iter().filter_map(describe_slot).collect();
+            lines.sort();
+            Ok(lines.concat())
+        });
+        let head = |text: &str| {
+            text.split_inclusive('\n')
+                .take(most_lines)
+                .collect::<String>()
+        };
+        let (name, map) = (self.0.name(), map.unwrap_or_else(|error| error));
+        format!(
+            "--- backends on {name}\n{}--- lb_backends on {name}\n{}",
+            head(&verdicts),
+            head(&map)
+        )
+    }
+
+    fn bpftool_dump(self, map: &str) -> Result<String, String> {
+        let mut command = self.0.command("bpftool");
+        output_of(
+            command
+                .args(["map", "dump", "pinned"])
+                .arg(self.bpffs().join(map)),
+            "",
+        )
+    }
+}
+
+fn parse<T: DeserializeOwned>(output: Result<String, String>) -> T {
+    let text = output.unwrap_or_else(|error| panic!("{error}"));
+    serde_json::from_str(&text).unwrap_or_else(|error| panic!("{error} in {text}"))
+}
+
+fn describe_slot(entry: &Value) -> Option<String> {
+    let (key, frontend) = (&entry["key"], &entry["key"]["frontend"]);
+    let (from, to) = (
+        try_socket_address(frontend)?,
+        try_socket_address(&entry["value"])?,
+    );
+    let (protocol, audience, slot) = (&frontend["protocol"], &frontend["audience"], &key["slot"]);
+    Some(format!(
+        "{from} protocol {protocol} audience {audience} slot {slot} -> {to}\n"
+    ))
+}
+
+fn socket_address(fields: &Value) -> SocketAddr {
+    try_socket_address(fields).unwrap_or_else(|| panic!("no address and port in {fields}"))
+}
+
+fn try_socket_address(fields: &Value) -> Option<SocketAddr> {
+    let octets = <[u8; 16]>::deserialize(&fields["address"]["octets"]).ok()?;
+    Some(
+        (
+            Ipv6Addr::from(octets).to_canonical(),
+            u16::deserialize(&fields["port"]).ok()?,
+        )
+            .into(),
+    )
+}

@@ -1,0 +1,231 @@
+//! Real etcd and kube-apiserver, and an administrator's client for them.
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use ureq::http::{Method, Request, StatusCode};
+use ureq::tls::{Certificate, RootCerts, TlsConfig};
+
+use super::identity;
+use super::pki::{Authority, new_key};
+use crate::network::SERVICES;
+use crate::system::{lab_path, tool, write_file};
+use crate::{Daemon, Family, Host, Protocol, SETTLE, eventually};
+
+const PORT: u16 = 6443;
+const STARTUP: Duration = Duration::from_secs(90);
+const ADMIN_TOKEN: &str = "admin";
+/// Its user has kube-proxy's stock role and nothing more.
+const PROXY_TOKEN: &str = "proxy";
+
+pub(crate) struct ControlPlane {
+    apiservers: Vec<(SocketAddr, Arc<Daemon>)>,
+    kubeconfig: PathBuf,
+    client: ureq::Agent,
+    /// The administrator calls from here, so that no node sees its traffic as its own.
+    router: Host,
+}
+
+impl ControlPlane {
+    pub(crate) fn start(masters: &[&Host], router: &Host) -> Self {
+        // With several apiservers, etcd must not go down with any one of them.
+        let etcd = start_etcd(if let [only] = masters { only } else { router });
+        let authority = Authority::new();
+        let tokens = write_file(
+            "pki/tokens.csv",
+            format!("{ADMIN_TOKEN},admin,1,system:masters\n{PROXY_TOKEN},system:kube-proxy,2\n"),
+        );
+        let signer = new_key();
+        let signing_key = write_file("pki/service-accounts.key", signer.serialize_pem());
+        let verifying_key = write_file("pki/service-accounts.pub", signer.public_key_pem());
+
+        let start = |master: &&Host| {
+            let address = master.port(Family::V4, PORT);
+            let (certificate, key) = authority.issue(address.ip());
+            let certificate = write_file(format!("pki/{}.crt", master.name()), certificate);
+            let key = write_file(format!("pki/{}.key", master.name()), key);
+            let args = vec![
+                format!("--etcd-servers={etcd}"),
+                format!("--advertise-address={}", address.ip()),
+                format!("--secure-port={PORT}"),
+                format!("--tls-cert-file={}", certificate.display()),
+                format!("--tls-private-key-file={}", key.display()),
+                format!("--token-auth-file={}", tokens.display()),
+                format!("--service-account-key-file={}", verifying_key.display()),
+                format!(
+                    "--service-account-signing-key-file={}",
+                    signing_key.display()
+                ),
+                format!("--service-cluster-ip-range={}", SERVICES.flag()),
+                "--service-account-issuer=https://kubernetes.default.svc".to_owned(),
+                "--authorization-mode=RBAC".to_owned(),
+                "--enable-priority-and-fairness=false".to_owned(),
+            ];
+            (address, master.spawn(&tool("kube-apiserver"), args))
+        };
+        let apiservers: Vec<_> = masters.iter().map(start).collect();
+
+        let control_plane = Self {
+            kubeconfig: write_kubeconfig(apiservers[0].0, &authority),
+            apiservers,
+            client: client(&authority),
+            router: router.clone(),
+        };
+        control_plane.wait_until_ready();
+        control_plane
+    }
+
+    fn wait_until_ready(&self) {
+        for (address, daemon) in &self.apiservers {
+            for path in ["/readyz", "/api/v1/namespaces/default/services/kubernetes"] {
+                eventually("the apiserver is ready", STARTUP, || {
+                    daemon.assert_alive();
+                    self.request(*address, Method::GET, path, String::new())
+                });
+            }
+        }
+    }
+
+    /// The proxies' credentials, with the first apiserver's address.
+    pub(super) fn kubeconfig(&self) -> &Path {
+        &self.kubeconfig
+    }
+
+    pub(crate) fn apiserver(&self, index: usize) -> &Daemon {
+        &self.apiservers[index].1
+    }
+
+    /// Replaces or creates. Server-side apply would refuse a Node with two InternalIPs.
+    pub(super) fn apply(&self, manifest: &Value) {
+        let (server, path) = (self.live_server(), path_of(manifest));
+        let write = |method, path: &str| self.request(server, method, path, manifest.to_string());
+        let (collection, _) = path.rsplit_once('/').expect("a path");
+        let mut result = write(Method::PUT, &path);
+        if let Err((Some(StatusCode::NOT_FOUND), _)) = result {
+            result = write(Method::POST, collection);
+        }
+        if manifest.get("status").is_some() {
+            result = result.and_then(|()| write(Method::PUT, &format!("{path}/status")));
+        }
+        result.unwrap_or_else(|(_, error)| panic!("cannot write {path}: {error}"));
+    }
+
+    pub(super) fn delete(&self, manifest: &Value) {
+        let path = path_of(manifest);
+        self.request(self.live_server(), Method::DELETE, &path, String::new())
+            .unwrap_or_else(|(_, error)| panic!("cannot delete {path}: {error}"));
+    }
+
+    /// The first apiserver that is neither stopped nor cut off.
+    fn live_server(&self) -> SocketAddr {
+        let is_up = |(address, daemon): &&(SocketAddr, Arc<Daemon>)| {
+            let dial = self
+                .router
+                .dial(Protocol::Tcp, *address)
+                .timeout(Duration::from_millis(500));
+            self.apiservers.len() == 1 || daemon.is_running() && dial.connect().is_ok()
+        };
+        self.apiservers
+            .iter()
+            .find(is_up)
+            .expect("an apiserver is up")
+            .0
+    }
+
+    fn request(
+        &self,
+        server: SocketAddr,
+        method: Method,
+        path: &str,
+        body: String,
+    ) -> Result<(), (Option<StatusCode>, String)> {
+        let request = Request::builder()
+            .method(method)
+            .uri(format!("https://{server}{path}"))
+            .header("Authorization", format!("Bearer {ADMIN_TOKEN}"))
+            .header("Content-Type", "application/json")
+            .body(body)
+            .expect("a valid request");
+        let exchange = || {
+            let mut response = self.client.run(request)?;
+            Ok::<_, ureq::Error>((response.status(), response.body_mut().read_to_string()?))
+        };
+        match self.router.netns().enter(exchange) {
+            Ok((status, _)) if status.is_success() => Ok(()),
+            Ok((status, body)) => Err((Some(status), body)),
+            Err(error) => Err((None, error.to_string())),
+        }
+    }
+}
+
+/// Returns its URL.
+fn start_etcd(host: &Host) -> String {
+    let address = host.port(Family::V4, 2379);
+    let url = format!("http://{address}");
+    let etcd = host.spawn(
+        &tool("etcd"),
+        vec![
+            format!("--data-dir={}", lab_path("etcd").display()),
+            format!("--listen-client-urls={url}"),
+            format!("--advertise-client-urls={url}"),
+            "--unsafe-no-fsync".to_owned(),
+            "--heartbeat-interval=20".to_owned(),
+            "--election-timeout=100".to_owned(),
+        ],
+    );
+    eventually("etcd answers", SETTLE, || {
+        etcd.assert_alive();
+        host.get(address, "/health")
+    });
+    url
+}
+
+fn write_kubeconfig(server: SocketAddr, authority: &Authority) -> PathBuf {
+    let certificate = write_file("pki/ca.crt", authority.certificate());
+    let kubeconfig = json!({
+        "apiVersion": "v1",
+        "kind": "Config",
+        "clusters": [{
+            "name": "lab",
+            "cluster": { "server": format!("https://{server}"), "certificate-authority": certificate },
+        }],
+        "users": [{ "name": "proxy", "user": { "token": PROXY_TOKEN } }],
+        "contexts": [{ "name": "lab", "context": { "cluster": "lab", "user": "proxy" } }],
+        "current-context": "lab",
+    });
+    write_file("kubeconfig", format!("{kubeconfig:#}"))
+}
+
+#[expect(
+    deprecated,
+    reason = "ring builds far sooner than aws-lc; these keys last for one test"
+)]
+fn client(authority: &Authority) -> ureq::Agent {
+    let root = Certificate::from_pem(authority.certificate().as_bytes()).expect("a valid CA");
+    let tls = TlsConfig::builder()
+        .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()))
+        .root_certs(RootCerts::new_with_certs(&[root]))
+        .build();
+    ureq::Agent::config_builder()
+        .tls_config(tls)
+        .proxy(None)
+        .http_status_as_error(false)
+        .timeout_global(Some(SETTLE))
+        .build()
+        .into()
+}
+
+fn path_of(manifest: &Value) -> String {
+    match identity(manifest) {
+        ("Namespace", _, name) => format!("/api/v1/namespaces/{name}"),
+        ("Node", _, name) => format!("/api/v1/nodes/{name}"),
+        ("Service", namespace, name) => format!("/api/v1/namespaces/{namespace}/services/{name}"),
+        ("EndpointSlice", namespace, name) => {
+            format!("/apis/discovery.k8s.io/v1/namespaces/{namespace}/endpointslices/{name}")
+        }
+        (kind, ..) => panic!("the lab cannot write a {kind}"),
+    }
+}

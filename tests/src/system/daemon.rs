@@ -1,0 +1,176 @@
+//! Long-running programs that a test can stop, kill, pause and start again.
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::sync::{Mutex, MutexGuard, PoisonError, mpsc};
+use std::thread;
+
+use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{Id, WaitPidFlag, waitid};
+use nix::unistd::Pid;
+
+use super::write_file;
+use crate::{SETTLE, eventually};
+
+/// A program with a log that spans its restarts. It is killed when dropped.
+pub struct Daemon {
+    name: String,
+    log: PathBuf,
+    command: Box<dyn Fn() -> Command + Send + Sync>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    child: Option<Child>,
+    paused: bool,
+}
+
+impl Daemon {
+    pub(crate) fn spawn(
+        name: String,
+        command: impl Fn() -> Command + Send + Sync + 'static,
+    ) -> Self {
+        let log = write_file(format!("logs/{name}.log"), "");
+        let daemon = Self {
+            name,
+            log,
+            command: Box::new(command),
+            state: Mutex::default(),
+        };
+        daemon.start();
+        daemon
+    }
+
+    /// Starts it again. Does not wait for it to be ready.
+    pub fn start(&self) {
+        self.start_with(|_| {});
+    }
+
+    /// Starts it again, with a change to its command for this run.
+    pub fn start_with(&self, change: impl FnOnce(&mut Command)) {
+        assert!(self.pid().is_none(), "{} is already running", self.name);
+        let log = || {
+            File::options()
+                .append(true)
+                .open(&self.log)
+                .expect("open a log")
+        };
+        let mut command = (self.command)();
+        command.stdin(Stdio::null()).stdout(log()).stderr(log());
+        change(&mut command);
+        *self.state() = State {
+            child: Some(spawn_supervised(command)),
+            paused: false,
+        };
+    }
+
+    /// Sends SIGTERM and waits for the exit.
+    pub fn stop(&self) {
+        self.signal(Signal::SIGTERM);
+        eventually(&format!("{} exits", self.name), SETTLE, || {
+            self.pid().is_none()
+        });
+    }
+
+    /// Sends SIGKILL and waits for the exit.
+    pub fn kill(&self) {
+        if let Some(mut child) = self.state().child.take() {
+            // Either fails only if the process is gone already.
+            let _ = child.kill();
+            let _ = child.wait();
+        }
+    }
+
+    /// Sends SIGSTOP.
+    pub fn pause(&self) {
+        self.signal(Signal::SIGSTOP);
+        self.state().paused = true;
+    }
+
+    /// Sends SIGCONT.
+    pub fn resume(&self) {
+        self.signal(Signal::SIGCONT);
+        self.state().paused = false;
+    }
+
+    /// Its process id, unless it has exited.
+    pub fn pid(&self) -> Option<u32> {
+        let mut state = self.state();
+        let child = state.child.as_mut()?;
+        matches!(child.try_wait(), Ok(None)).then(|| child.id())
+    }
+
+    /// Whether it is alive and not paused.
+    pub fn is_running(&self) -> bool {
+        self.pid().is_some() && !self.state().paused
+    }
+
+    /// All that it has printed.
+    pub fn log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(&self.log).unwrap_or_default()).into_owned()
+    }
+
+    /// The end of its log, under a heading.
+    pub(crate) fn log_tail(&self, lines: usize) -> String {
+        let log = self.log();
+        let tail: Vec<_> = log
+            .lines()
+            .skip(log.lines().count().saturating_sub(lines))
+            .collect();
+        format!("--- log of {}\n{}", self.name, tail.join("\n"))
+    }
+
+    #[track_caller]
+    pub(crate) fn assert_alive(&self) {
+        assert!(
+            self.pid().is_some(),
+            "{} has exited\n{}",
+            self.name,
+            self.log_tail(30)
+        );
+    }
+
+    fn signal(&self, signal: Signal) {
+        let pid = self
+            .pid()
+            .unwrap_or_else(|| panic!("{} is not running", self.name));
+        kill(Pid::from_raw(pid.cast_signed()), signal).expect("signal a child");
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Drop for Daemon {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+/// The parent-death signal fires when the spawning *thread* ends, so each child is spawned from a
+/// thread that lives as long as it does.
+pub(super) fn spawn_supervised(mut command: Command) -> Child {
+    let (sender, receiver) = mpsc::channel();
+    thread::spawn(move || {
+        let child = command
+            .spawn()
+            .map_err(|error| format!("cannot run {command:?}: {error}"));
+        drop(command);
+        let pid = child
+            .as_ref()
+            .ok()
+            .map(|child| Pid::from_raw(child.id().cast_signed()));
+        sender.send(child).expect("the caller is waiting");
+        if let Some(pid) = pid {
+            // Reaping is left to the owner of the `Child`, who may already have done it.
+            let _ = waitid(Id::Pid(pid), WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT);
+        }
+    });
+    receiver
+        .recv()
+        .expect("the supervisor reports")
+        .unwrap_or_else(|error| panic!("{error}"))
+}

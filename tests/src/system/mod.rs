@@ -1,0 +1,17 @@
+//! The kernel objects and processes that a lab is made of.
+
+mod cgroup;
+mod daemon;
+mod netns;
+mod programs;
+mod sandbox;
+mod sockets;
+
+pub(crate) use cgroup::{Cgroup, CgroupTree};
+pub use daemon::Daemon;
+pub(crate) use netns::{Netns, output_of};
+pub use programs::agent_binary;
+pub(crate) use programs::tool;
+pub(crate) use sandbox::{Sandbox, lab_path, write_file};
+pub(crate) use sockets::SocketFactory;
+pub use sockets::serve_sockets;

@@ -1,0 +1,36 @@
+//! Where the programs that the lab runs are found.
+
+use std::env;
+use std::path::{self, Path, PathBuf};
+
+/// The agent under test: `$LAB_AGENT`, or else the workspace's release build.
+pub fn agent_binary() -> PathBuf {
+    let release = || Path::new(env!("CARGO_MANIFEST_DIR")).join("../target/release/lb-agent");
+    let path = env::var_os("LAB_AGENT").map_or_else(release, PathBuf::from);
+    existing(path, "cargo build --release -p lb-agent")
+}
+
+/// A pinned program from the tool cache.
+pub(crate) fn tool(name: &str) -> PathBuf {
+    let var = |name| env::var_os(name).map(PathBuf::from);
+    let cache = var("HOLDFAST_CACHE")
+        .or_else(|| Some(var("XDG_CACHE_HOME")?.join("holdfast")))
+        .or_else(|| Some(var("HOME")?.join(".cache/holdfast")))
+        .expect("HOLDFAST_CACHE or HOME is set");
+    existing(cache.join("bin").join(name), "cargo xtask setup")
+}
+
+/// A binary of this package. Cargo puts those one folder above the test binaries.
+pub(super) fn own_binary(name: &str) -> PathBuf {
+    let mut folder = env::current_exe().expect("find this executable");
+    folder.pop();
+    if folder.ends_with("deps") {
+        folder.pop();
+    }
+    existing(folder.join(name), "cargo build -p lb-tests")
+}
+
+fn existing(path: PathBuf, cure: &str) -> PathBuf {
+    assert!(path.exists(), "{} is missing: run `{cure}`", path.display());
+    path::absolute(path).expect("find the working directory")
+}

@@ -1,0 +1,4 @@
+//! Whole clusters, with a real control plane.
+
+mod lab;
+mod story;

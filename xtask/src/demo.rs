@@ -1,0 +1,22 @@
+//! `cargo xtask demo`
+
+use anyhow::Result;
+
+use crate::{cargo, lab, setup, shell};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Leave the Holdfast lab running, to look around with `cargo xtask lab`
+    #[arg(long)]
+    keep: bool,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    setup::prepare_lab()?;
+    let agent = cargo::agent()?;
+    shell::step("Building the lab");
+    let mut demo = lab::command(&lab::build()?, &agent)?;
+    Err(shell::hand_over(
+        demo.arg("demo").args(args.keep.then_some("--keep")),
+    ))
+}

@@ -1,0 +1,21 @@
+//! `cargo xtask setup`
+
+use anyhow::Result;
+
+use crate::{shell, system, tools};
+
+pub fn run() -> Result<()> {
+    tools::rust_source()?;
+    prepare_lab()?;
+    shell::step(format_args!(
+        "The tools are in {}",
+        tools::cache()?.display()
+    ));
+    Ok(())
+}
+
+/// Installs the programs that a lab runs, other than the agent.
+pub fn prepare_lab() -> Result<()> {
+    system::prepare()?;
+    tools::install(tools::LAB)
+}
