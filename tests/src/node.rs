@@ -99,6 +99,12 @@ impl Node {
         })
     }
 
+    /// The addresses that it may masquerade behind: its own, and those the CNI gave its devices.
+    pub fn source_addresses(&self) -> [Addresses; 3] {
+        let pods = pod_subnet(self.index);
+        [self.addresses(), pods.host(0), pods.host(1)]
+    }
+
     /// Unused load-balancer or external IPs, which the router delivers to this node.
     pub fn virtual_ips(&self) -> Addresses {
         let number = self.next_virtual_ip.fetch_add(1, Ordering::Relaxed);

@@ -48,19 +48,31 @@ impl Endpoint {
     }
 }
 
-impl From<&Pod> for Endpoint {
-    fn from(pod: &Pod) -> Self {
-        Self::at(pod.addresses()).patch(json!({
-            "nodeName": pod.node_name(),
-            "targetRef": { "kind": "Pod", "namespace": "default", "name": pod.name() },
+impl Pod {
+    pub fn endpoint(&self) -> Endpoint {
+        Endpoint::at(self.addresses()).patch(json!({
+            "nodeName": self.node_name(),
+            "targetRef": { "kind": "Pod", "namespace": "default", "name": self.name() },
         }))
     }
 }
 
-/// A host-network endpoint.
+impl Node {
+    /// A host-network endpoint.
+    pub fn endpoint(&self) -> Endpoint {
+        Endpoint::at(self.addresses()).patch(json!({ "nodeName": self.name() }))
+    }
+}
+
+impl From<&Pod> for Endpoint {
+    fn from(pod: &Pod) -> Self {
+        pod.endpoint()
+    }
+}
+
 impl From<&Node> for Endpoint {
     fn from(node: &Node) -> Self {
-        Self::at(node.addresses()).patch(json!({ "nodeName": node.name() }))
+        node.endpoint()
     }
 }
 

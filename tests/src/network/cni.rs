@@ -137,7 +137,7 @@ fn vxlan_peers(peers: impl Iterator<Item = u8>) -> String {
 
 fn tunnel_routes(index: u8, peers: impl Iterator<Item = u8>, family: Family) -> String {
     let mut script = format!(
-        "link set tun0 mtu {} up
+        "link set tun0 mtu {} txqueuelen 10000 up
          address add {} dev tun0\n",
         Shape::Tunnel.mtu(),
         pod_subnet(index).host(1).of(family),

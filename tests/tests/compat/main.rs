@@ -1,0 +1,60 @@
+//! Holdfast does what kube-proxy does.
+//!
+//! One table of behaviours, in [`rows`], runs against the real kube-proxy, against Holdfast and
+//! against clusters that have both. `LAB_ROWS=text` runs only the rows whose names contain the text.
+
+mod call;
+mod churn;
+mod conflicts;
+mod differential;
+mod rows;
+mod table;
+mod takeover;
+mod world;
+
+use lb_tests::Shape::{Bridge, Routed, Tunnel, Vxlan};
+use lb_tests::{Lab, Proxy, Shape, Xdp};
+
+use crate::world::HERE;
+
+/// The seed of the random tests, which `LAB_SEED` overrides.
+fn seed() -> u64 {
+    let seed = std::env::var("LAB_SEED").map_or(1, |seed| seed.parse().expect("a numeric seed"));
+    println!("LAB_SEED={seed}");
+    seed
+}
+
+macro_rules! tables {
+    ($($name:ident: $lab:expr,)*) => {$(
+        #[test]
+        fn $name() {
+            table::run($lab);
+        }
+    )*};
+}
+
+fn kube_proxy(shape: Shape) -> lb_tests::Builder {
+    Lab::builder().proxy(Proxy::Nftables).shape(shape)
+}
+
+fn holdfast(shape: Shape, xdp: Xdp) -> lb_tests::Builder {
+    Lab::builder().shape(shape).xdp(xdp)
+}
+
+// For Holdfast, each shape is run with and without XDP, and with and without checksum offload.
+tables! {
+    kube_proxy_on_bridge: kube_proxy(Bridge),
+    kube_proxy_on_tunnel: kube_proxy(Tunnel).offload(false),
+
+    holdfast_on_bridge_with_offload: holdfast(Bridge, Xdp::Off),
+    holdfast_on_bridge_with_xdp: holdfast(Bridge, Xdp::Native).offload(false),
+    holdfast_on_routed_with_offload: holdfast(Routed, Xdp::Off),
+    holdfast_on_routed_with_generic_xdp: holdfast(Routed, Xdp::Generic).offload(false),
+    holdfast_on_vxlan: holdfast(Vxlan, Xdp::Off).offload(false),
+    holdfast_on_vxlan_with_xdp_and_offload: holdfast(Vxlan, Xdp::Native),
+    holdfast_on_tunnel_with_offload: holdfast(Tunnel, Xdp::Off),
+    holdfast_on_tunnel_with_xdp: holdfast(Tunnel, Xdp::Native).offload(false),
+
+    mixed_with_clients_on_holdfast: kube_proxy(Bridge).offload(false).proxy_on(HERE, Proxy::holdfast()),
+    mixed_with_clients_on_kube_proxy: holdfast(Vxlan, Xdp::Off).proxy_on(HERE, Proxy::Nftables),
+}
