@@ -6,7 +6,7 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
-use std::process::{Child, Command};
+use std::process::{Child, Command, Stdio};
 use std::sync::Mutex;
 
 use nix::sched::{CloneFlags, setns};
@@ -30,6 +30,8 @@ impl SocketFactory {
         let (ours, theirs) =
             Socket::pair(Domain::UNIX, Type::SEQPACKET, None).expect("make a socket pair");
         let mut command = Command::new(own_binary("lab-sockets"));
+        // It must not keep the pipe of whoever reads the lab's output open.
+        command.stdout(Stdio::null()).stderr(Stdio::null());
         cgroup.adopt(command.stdin(OwnedFd::from(theirs)));
         Self {
             channel: Mutex::new(ours),

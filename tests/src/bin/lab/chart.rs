@@ -1,13 +1,14 @@
 //! Timelines as text: one line for each half second, one character for each request.
 
 use std::io::{self, IsTerminal};
-use std::time::{Duration, Instant};
+use std::slice::ChunksExact;
+use std::time::Duration;
 
 use lb_tests::story::{INTERVAL, PATIENCE, Record, is_on_master};
 use lb_tests::{Attempt, Timeline};
 
 const STEP: Duration = Duration::from_millis(500);
-const STEPS_BEFORE_CUT: u32 = 2;
+const STEPS_BEFORE_CUT: usize = 2;
 const CELL: usize = (STEP.as_millis() / INTERVAL.as_millis()) as usize;
 const FAILED: &str = "X";
 
@@ -22,37 +23,21 @@ pub fn side_by_side(runs: Runs) -> String {
         "",
     );
 
-    let origin = |record: &Record| record.cut - STEP * STEPS_BEFORE_CUT;
-    let step_of =
-        |record: &Record, time: Instant| (time - origin(record)).div_duration_f32(STEP) as u32;
-    let attempts = |record: &Record| {
-        let attempts = record
-            .clients
-            .iter()
-            .flat_map(|(_, timeline)| timeline.attempts());
-        attempts
-            .map(|attempt| step_of(record, attempt.started))
-            .max()
-    };
-    for step in 0..records.into_iter().filter_map(attempts).max().unwrap_or(0) {
+    let lines = |record: &Record| rows(record, &record.clients[0].1).len();
+    let outage = records[0].restored - records[0].cut;
+    for step in 0..records.map(lines).into_iter().max().unwrap_or(0) {
         let requests = records.map(|record| {
-            let from = origin(record) + STEP * step;
             cells(record, |_, timeline| {
-                timeline
-                    .during(from..from + STEP)
-                    .attempts()
-                    .iter()
-                    .take(CELL)
-                    .map(glyph)
-                    .collect()
+                let row = rows(record, timeline).nth(step).unwrap_or_default();
+                row.iter().map(glyph).collect()
             })
         });
-        let note = match step {
-            STEPS_BEFORE_CUT => "master off",
-            _ if step == step_of(records[0], records[0].restored) => "master on",
+        let note = match step.checked_sub(STEPS_BEFORE_CUT) {
+            Some(0) => "master off",
+            Some(steps) if steps == outage.div_duration_f32(STEP).round() as usize => "master on",
             _ => "",
         };
-        let seconds = (f64::from(step) - f64::from(STEPS_BEFORE_CUT)) * STEP.as_secs_f64();
+        let seconds = (step as f64 - STEPS_BEFORE_CUT as f64) * STEP.as_secs_f64();
         text += &line(&format!("{seconds:+.1} s"), requests, note);
     }
 
@@ -77,6 +62,12 @@ pub fn side_by_side(runs: Runs) -> String {
         return text.replace(FAILED, &format!("\x1b[1;31m{FAILED}\x1b[0m"));
     }
     text
+}
+
+/// A client's requests, cut into lines so that one line begins with the loss of power.
+fn rows<'a>(record: &Record, timeline: &'a Timeline) -> ChunksExact<'a, Attempt> {
+    let before_cut = timeline.during(..record.cut).attempts().len();
+    timeline.attempts()[before_cut.saturating_sub(STEPS_BEFORE_CUT * CELL)..].chunks_exact(CELL)
 }
 
 fn glyph(attempt: &Attempt) -> &'static str {

@@ -169,7 +169,7 @@ fn print_directions(story: &Story) {
     println!(
         "The Holdfast lab is still up. Its hosts: master, worker-1, worker-2, client, outside, router.
 
-  cargo xtask lab enter {name}                  # a shell on the node
+  cargo xtask lab enter {name}    # a shell on the node
   cargo xtask lab enter {name} -- lb-agent backends
   cargo xtask lab enter {name} -- bpftool map dump pinned {}/lb_backends
   cargo xtask lab enter client -- curl -s {web}
