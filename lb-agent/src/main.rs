@@ -1,1 +1,18 @@
-fn main() {}
+//! Holdfast's node agent.
+//!
+//! Data flows one way, `source → model → routing → datapath`. Health is a second input to routing,
+//! fed by probes and by the datapath. [`agent`] owns the state and joins them.
+
+mod agent;
+mod cli;
+mod datapath;
+mod health;
+mod model;
+mod routing;
+mod serve;
+mod source;
+mod view;
+
+fn main() -> std::process::ExitCode {
+    cli::main()
+}

@@ -22,7 +22,8 @@ pub struct State {
     pub direct: u8,
     pub retry: u8,
     pub tracing: u8,
-    pub spare: u8,
+    /// The maps have held a complete set of Services.
+    pub synced: u8,
     /// The cluster CIDRs, IPv4 then IPv6. Without one, its mask is zero.
     pub pod_networks: [Address; 2],
     pub pod_masks: [Address; 2],

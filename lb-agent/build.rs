@@ -1,0 +1,137 @@
+//! Builds the kernel programs, which the agent embeds.
+//!
+//! Stable Rust can do it with two additions, fetched here if they are missing: `bpf-linker`, and
+//! the source of `core`, of which there is no prebuilt copy for BPF.
+
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+
+/// The last version that uses rustc's own LLVM and needs none from the system.
+const BPF_LINKER_VERSION: &str = "0.10.4";
+const CORE_SOURCE: &str = "lib/rustlib/src/rust/library";
+const TARGET: &str = "bpfel-unknown-none";
+
+fn main() -> Result<()> {
+    for path in ["../lb-ebpf", "../lb-common", "../Cargo.toml"] {
+        println!("cargo::rerun-if-changed={path}");
+    }
+    let out = PathBuf::from(env::var("OUT_DIR")?);
+    let flags = [
+        format!(
+            "--cfg=bpf_target_arch=\"{}\"",
+            env::var("CARGO_CFG_TARGET_ARCH")?
+        ),
+        format!("-Clinker={}", bpf_linker()?.display()),
+        "-Clink-arg=--btf".to_owned(),
+        "-Ctarget-cpu=v3".to_owned(),
+    ];
+    let target_dir = shared_target_dir(&out);
+    let mut build = cargo();
+    build
+        .args([
+            "build",
+            "--package",
+            "lb-ebpf",
+            "--profile",
+            "bpf",
+            "-Zbuild-std=core",
+        ])
+        .args(["--target", TARGET, "--target-dir"])
+        .arg(&target_dir)
+        .env("RUSTC_BOOTSTRAP", "1")
+        .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
+    if let Some(source) = core_source_outside_sysroot()? {
+        build.env("__CARGO_TESTS_ONLY_SRC_ROOT", source);
+    }
+    ensure!(
+        build.status()?.success(),
+        "the kernel programs did not build"
+    );
+    fs::copy(
+        target_dir.join(TARGET).join("bpf/lb-ebpf"),
+        out.join("lb-ebpf"),
+    )?;
+    Ok(())
+}
+
+/// Beside the profiles' folders, so that checking, testing and releasing build `core` only once.
+fn shared_target_dir(out: &Path) -> PathBuf {
+    // `out` is <target>/<profile>/build/<package>/out.
+    out.ancestors().nth(4).unwrap_or(out).join("kernel")
+}
+
+/// Cargo, without the settings that the outer build meant for the host.
+fn cargo() -> Command {
+    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+    for name in [
+        "CARGO_ENCODED_RUSTFLAGS",
+        "RUSTFLAGS",
+        "RUSTC_WORKSPACE_WRAPPER",
+        "CARGO_TARGET_DIR",
+        "CARGO_BUILD_TARGET",
+    ] {
+        cargo.env_remove(name);
+    }
+    cargo
+}
+
+fn cache() -> Result<PathBuf> {
+    let folder = |name| {
+        env::var_os(name)
+            .filter(|path| !path.is_empty())
+            .map(PathBuf::from)
+    };
+    folder("HOLDFAST_CACHE")
+        .or_else(|| Some(folder("XDG_CACHE_HOME")?.join("holdfast")))
+        .or_else(|| Some(folder("HOME")?.join(".cache/holdfast")))
+        .context("no folder for build tools: set HOLDFAST_CACHE")
+}
+
+fn bpf_linker() -> Result<PathBuf> {
+    let root = cache()?.join(format!("bpf-linker-{BPF_LINKER_VERSION}"));
+    let linker = root.join("bin/bpf-linker");
+    if !linker.exists() {
+        let package = format!("bpf-linker@{BPF_LINKER_VERSION}");
+        let status = cargo()
+            .args(["install", &package, "--locked", "--root"])
+            .arg(&root)
+            .status()?;
+        ensure!(
+            status.success(),
+            "bpf-linker is missing; get it with: cargo install {package} --locked --root {}",
+            root.display()
+        );
+    }
+    Ok(linker)
+}
+
+/// `None` if the toolchain has the source, which is where cargo looks by itself.
+fn core_source_outside_sysroot() -> Result<Option<PathBuf>> {
+    let rustc = env::var("RUSTC")?;
+    let sysroot = Command::new(rustc)
+        .args(["--print", "sysroot"])
+        .output()?
+        .stdout;
+    let in_sysroot = Path::new(String::from_utf8(sysroot)?.trim()).join(CORE_SOURCE);
+    if in_sysroot.exists() {
+        return Ok(None);
+    }
+    let cached = cache()?.join("rust-src-1.95.0").join(CORE_SOURCE);
+    if cached.exists() {
+        return Ok(Some(cached));
+    }
+    let added = Command::new("rustup")
+        .args(["component", "add", "rust-src"])
+        .status();
+    if added.is_ok_and(|status| status.success()) && in_sysroot.exists() {
+        return Ok(None);
+    }
+    bail!(
+        "the source of Rust's core library is missing and rustup could not add it; get it with: cargo xtask setup"
+    )
+}

@@ -1,0 +1,97 @@
+//! Reading the agent's state into the metrics, at each scrape.
+
+use super::Agent;
+use crate::{
+    datapath::{COUNTERS, Tally},
+    health::{Cause, Mode, Moment, Outcome},
+    serve::metrics::set_total,
+};
+
+impl Agent {
+    pub(super) fn scrape(&self) -> String {
+        let (metrics, status, source) = (&self.metrics, self.status(), self.source_status.get());
+        metrics.build_info.with(&status.version).set(1);
+        metrics.ready.set(status.ready.into());
+        for mode in [Mode::Enforce, Mode::Observe, Mode::Off] {
+            metrics
+                .health_mode
+                .with(mode.name())
+                .set((mode == status.health_mode).into());
+        }
+        let uptime = self.clock.now().since(Moment::START).as_secs_f64();
+        metrics
+            .source_staleness_seconds
+            .set(status.source.seconds_since_contact.unwrap_or(uptime));
+        set_total(&metrics.source_errors, source.errors);
+        set_total(&metrics.malformed_objects, source.malformed_objects);
+
+        metrics.services.set(status.services as i64);
+        metrics
+            .unsupported_ports
+            .set(status.unsupported.len() as i64);
+        metrics.conflicts.set(status.conflicts.len() as i64);
+        metrics
+            .overflowing_frontends
+            .set(self.overflows.len() as i64);
+        metrics
+            .fail_open_frontends
+            .set(self.failing_open.len() as i64);
+        metrics.silent_nodes.set(self.monitor.silent_nodes() as i64);
+        for (state, count) in &status.backends {
+            metrics.backends.with(state).set(*count as i64);
+        }
+        // A series that starts at zero lets `increase` see its first event.
+        Cause::ALL
+            .iter()
+            .for_each(|cause| _ = metrics.evictions.with(cause.name()));
+        Outcome::NAMES
+            .iter()
+            .for_each(|outcome| _ = metrics.probes.with(outcome));
+
+        for (counter, tally, name) in COUNTERS {
+            let metric = match tally {
+                Tally::Packets => metrics.packets.with(name),
+                Tally::Flows => metrics.flows.with(name),
+                Tally::Drops => metrics.drops.with(name),
+                Tally::Retries => metrics.retries.clone(),
+                Tally::PortClashes => metrics.port_clashes.clone(),
+                Tally::FlowTableFull => metrics.flow_table_full.clone(),
+            };
+            set_total(&metric, self.datapath.counter(counter));
+        }
+        for map in &status.maps {
+            metrics.map_entries.with(&map.name).set(map.entries as i64);
+            metrics
+                .map_capacity
+                .with(&map.name)
+                .set(map.capacity as i64);
+        }
+        let repairs = self.repairs + self.network.repairs;
+        for (kind, total) in [
+            ("entry", repairs.entries),
+            ("link", repairs.links),
+            ("pin", repairs.pins),
+        ] {
+            set_total(&metrics.repairs.with(kind), total);
+        }
+        for mode in ["tcx", "clsact", "failed"] {
+            metrics.tc_interfaces.with(mode).set(
+                status
+                    .interfaces
+                    .iter()
+                    .filter(|interface| interface.tc == mode)
+                    .count() as i64,
+            );
+        }
+        for mode in ["native", "generic", "failed"] {
+            metrics.xdp_interfaces.with(mode).set(
+                status
+                    .interfaces
+                    .iter()
+                    .filter(|interface| interface.xdp == mode)
+                    .count() as i64,
+            );
+        }
+        metrics.encode()
+    }
+}

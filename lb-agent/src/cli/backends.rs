@@ -1,0 +1,44 @@
+use anyhow::Result;
+use clap::Args;
+
+use super::{
+    client::Client,
+    output::{age, list, or_dash},
+};
+use crate::{serve::admin::Request, view::Backend};
+
+/// List every backend with its health
+#[derive(Args)]
+#[command(
+    after_help = "Examples:\n  lb-agent backends\n  lb-agent backends -o json | jq '.[] | select(.state == \"evicted\")'"
+)]
+pub struct Backends {
+    #[command(flatten)]
+    client: Client,
+}
+
+impl Backends {
+    pub fn execute(self) -> Result<()> {
+        let backends: Vec<Backend> = self.client.ask(&Request::Backends)?;
+        self.client.output.print(&backends, |backends, table| {
+            table.heading(&["BACKEND", "NODE", "STATE", "REASON", "FOR", "SERVICES"]);
+            for Backend {
+                address,
+                node,
+                health,
+                services,
+            } in backends
+            {
+                let since = or_dash(health.seconds_in_state.map(age));
+                table.row(&[
+                    address,
+                    &or_dash(node.as_ref()),
+                    &health.state,
+                    &or_dash(health.reason.as_ref()),
+                    &since,
+                    &list(services),
+                ]);
+            }
+        })
+    }
+}

@@ -1,0 +1,60 @@
+use anyhow::Result;
+use clap::Args;
+
+use super::{
+    client::{Client, FilterFlags},
+    output::{age, or_dash},
+};
+use crate::{serve::admin::Request, view::Flow};
+
+/// List the flows from pods and from outside to Services
+#[derive(Args)]
+#[command(
+    after_help = "Examples:\n  lb-agent flows --service shop/web\n  lb-agent flows --backend 10.244.1.7 -o json"
+)]
+pub struct Flows {
+    #[command(flatten)]
+    filter: FilterFlags,
+    #[command(flatten)]
+    agent: Client,
+}
+
+impl Flows {
+    pub fn execute(self) -> Result<()> {
+        let mut flows: Vec<Flow> = self
+            .agent
+            .stream(&Request::Flows(self.filter.into()))?
+            .collect::<Result<_>>()?;
+        flows.sort_by(|a, b| (&a.service, a.client).cmp(&(&b.service, b.client)));
+        self.agent.output.print(&flows, |flows, table| {
+            table.heading(&[
+                "SERVICE", "PROTOCOL", "CLIENT", "FRONTEND", "BACKEND", "STATE", "PATH", "RETRIES",
+                "IDLE",
+            ]);
+            for Flow {
+                service,
+                protocol,
+                client,
+                frontend,
+                backend,
+                state,
+                path,
+                retries,
+                idle_seconds,
+            } in flows
+            {
+                table.row(&[
+                    &or_dash(service.as_ref()),
+                    protocol,
+                    client,
+                    frontend,
+                    backend,
+                    state,
+                    path,
+                    retries,
+                    &age(*idle_seconds),
+                ]);
+            }
+        })
+    }
+}

@@ -1,0 +1,95 @@
+use anyhow::Result;
+use clap::Args;
+
+use super::{
+    client::Client,
+    output::{Table, list},
+};
+use crate::{
+    model::{FrontendKind, SocketAddress},
+    serve::admin::Request,
+    view::{Action, Frontend, Pool},
+};
+
+/// Backends named in a row before the rest are only counted.
+const SHOWN_BACKENDS: usize = 4;
+
+/// List the frontends that this node serves, with their backends
+#[derive(Args)]
+#[command(
+    after_help = "Examples:\n  lb-agent services\n  lb-agent services -o json | jq '.[] | select(.failOpen)'"
+)]
+pub struct Services {
+    #[command(flatten)]
+    client: Client,
+}
+
+impl Services {
+    pub fn execute(self) -> Result<()> {
+        let frontends: Vec<Frontend> = self.client.ask(&Request::Services)?;
+        self.client
+            .output
+            .print(&frontends, |frontends, table| fill(frontends, table))
+    }
+}
+
+pub fn fill(frontends: &[Frontend], table: &mut Table) {
+    table.heading(&["SERVICE", "KIND", "FRONTEND", "BACKENDS", "NOTES"]);
+    for frontend in frontends {
+        let kind = match frontend.kind {
+            FrontendKind::ClusterIp => "ClusterIP",
+            FrontendKind::NodePort => "NodePort",
+            FrontendKind::LoadBalancer => "LoadBalancer",
+            FrontendKind::ExternalIp => "ExternalIP",
+            FrontendKind::Adopted => "Adopted",
+        };
+        let notes = [
+            frontend
+                .affinity_seconds
+                .map(|seconds| format!("affinity {seconds}s")),
+            frontend
+                .source_ranges
+                .as_ref()
+                .map(|ranges| format!("only from {}", list(ranges))),
+            frontend
+                .inside
+                .as_ref()
+                .map(|inside| format!("from this node: {}", backends(inside))),
+        ];
+        let notes = notes.into_iter().flatten().collect::<Vec<_>>().join("; ");
+        table.row(&[
+            &frontend.service,
+            &kind,
+            &address(&frontend.address),
+            &backends(&frontend.pool),
+            &notes,
+        ]);
+    }
+}
+
+pub fn address(frontend: &SocketAddress) -> String {
+    match frontend.address {
+        any if any.is_unspecified() => format!(
+            "{}:{}/{}",
+            if any.is_ipv6() { "[*]" } else { "*" },
+            frontend.port,
+            frontend.protocol
+        ),
+        _ => frontend.to_string(),
+    }
+}
+
+fn backends(pool: &Pool) -> String {
+    let mut text = match pool.action {
+        Action::Forward => list(pool.backends.iter().take(SHOWN_BACKENDS)),
+        Action::Refuse => "(none: refuse)".to_owned(),
+        Action::Drop => "(none here: drop)".to_owned(),
+    };
+    if pool.backends.len() > SHOWN_BACKENDS {
+        text += &format!(" +{} more", pool.backends.len() - SHOWN_BACKENDS);
+    }
+    if pool.fail_open {
+        text += " (all evicted)";
+    }
+    text
+}

@@ -1,0 +1,79 @@
+use anyhow::Result;
+use clap::Args;
+
+use super::{
+    client::Client,
+    output::{Table, age, list},
+};
+use crate::{serve::admin::Request, view};
+
+/// Show whether the agent is ready, where it is attached and what is wrong
+#[derive(Args)]
+#[command(after_help = "Examples:\n  lb-agent status\n  lb-agent status -o json | jq .problems")]
+pub struct Status {
+    #[command(flatten)]
+    client: Client,
+}
+
+impl Status {
+    pub fn execute(self) -> Result<()> {
+        self.client
+            .output
+            .print(&self.client.ask(&Request::Status)?, fill)
+    }
+}
+
+fn fill(status: &view::Status, table: &mut Table) {
+    let source = &status.source;
+    let contact = source
+        .seconds_since_contact
+        .map_or("no contact yet".to_owned(), |seconds| {
+            format!("last contact {} ago", age(seconds))
+        });
+    let saved = if status.ready && !source.listed {
+        ", serving from saved state"
+    } else {
+        ""
+    };
+    let states: Vec<_> = status
+        .backends
+        .iter()
+        .filter(|(_, count)| **count > 0)
+        .map(|(state, count)| format!("{count} {state}"))
+        .collect();
+    table.row(&[&"Node:", &status.node]);
+    table.row(&[&"Version:", &status.version]);
+    table.row(&[&"Ready:", &if status.ready { "yes" } else { "no" }]);
+    table.row(&[
+        &"Source:",
+        &format!("{} ({contact}{saved})", source.location),
+    ]);
+    table.row(&[&"Services:", &status.services]);
+    table.row(&[
+        &"Backends:",
+        &if states.is_empty() {
+            "none judged".to_owned()
+        } else {
+            states.join(", ")
+        },
+    ]);
+    table.row(&[&"Health:", &status.health_mode.name()]);
+    table.row(&[&"NodePorts on:", &list(&status.node_port_addresses)]);
+
+    table.heading(&["INTERFACE", "ROLE", "TC", "XDP"]);
+    for interface in &status.interfaces {
+        table.row(&[
+            &interface.name,
+            &interface.role,
+            &interface.tc,
+            &interface.xdp,
+        ]);
+    }
+    table.heading(&["MAP", "ENTRIES", "CAPACITY"]);
+    for map in &status.maps {
+        table.row(&[&map.name, &map.entries, &map.capacity]);
+    }
+    table.notes("problem", status.problems.iter().chain(&source.error));
+    table.notes("unsupported", &status.unsupported);
+    table.notes("conflict", &status.conflicts);
+}

@@ -1,0 +1,284 @@
+//! Which devices get our programs, and what each is to them. No I/O but one sysctl.
+//!
+//! A packet must meet exactly one hooked device on its way in and one on its way out. So a bridge's
+//! ports are hooked and the bridge is not; a bond is and its members are not; and a macvlan leaves
+//! it to its lower device. A VLAN and its lower device both are, as the programs skip tagged frames.
+
+use std::{collections::BTreeMap, net::IpAddr};
+
+use bytemuck::Zeroable;
+use lb_common::{Address, Interface, NodePorts, Role};
+
+use super::topology::{Link, LinkAddress, Topology};
+use crate::datapath::options::{NodePortAddresses, Options, XdpMode};
+
+/// Their ports are hooked in their stead.
+const SWITCHES: [&str; 3] = ["bridge", "openvswitch", "vrf"];
+const NO_TRAFFIC: [&str; 3] = ["dummy", "ifb", "nlmon"];
+const ON_A_LOWER_DEVICE: [&str; 4] = ["macvlan", "macvtap", "ipvlan", "ipvtap"];
+const ETHERNET_TUNNELS: [&str; 6] = [
+    "vxlan",
+    "geneve",
+    "gretap",
+    "ip6gretap",
+    "erspan",
+    "ip6erspan",
+];
+/// `tun` with an Ethernet header is a tap.
+const POD_LINKS: [&str; 3] = ["veth", "netkit", "tun"];
+
+#[derive(Debug, Default)]
+pub struct Plan {
+    pub devices: BTreeMap<u32, Device>,
+    /// Every address of the node, with who reaches NodePorts on it.
+    pub addresses: BTreeMap<IpAddr, u32>,
+    pub problems: Vec<String>,
+    /// The families, IPv4 then IPv6, of the bridges that have pods.
+    bridged: [bool; 2],
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Device {
+    pub name: String,
+    pub is_ethernet: bool,
+    pub xdp: XdpMode,
+    pub interface: Interface,
+}
+
+impl Device {
+    pub fn is_uplink(&self) -> bool {
+        self.interface.role == Role::UPLINK
+    }
+
+    pub fn role(&self) -> &'static str {
+        match self.interface.role {
+            Role::POD => "pod",
+            Role::UPLINK => "uplink",
+            Role::TUNNEL => "tunnel",
+            _ => "other",
+        }
+    }
+}
+
+/// `node_addresses` are those of the Node object. `is_attached` tells the devices that are hooked.
+pub fn plan(
+    topology: &Topology,
+    node_addresses: &[IpAddr],
+    options: &Options,
+    is_attached: impl Fn(u32) -> bool,
+) -> Plan {
+    let node = Node {
+        topology,
+        node_addresses,
+        options,
+    };
+    let primary = [false, true].map(|v6| node.primary_address(v6));
+    let mut plan = Plan {
+        addresses: node.addresses(primary),
+        problems: node.unknown_names(),
+        ..Plan::default()
+    };
+    for (&index, link) in &topology.links {
+        // Waiting for "up" spares the unused devices that tunnel modules make, and a veth pair until
+        // one end has moved to its pod.
+        if !node.is_hooked(link) || !(link.is_up || link.leads_elsewhere || is_attached(index)) {
+            continue;
+        }
+        let role = node.role(index, link);
+        let own_address = |v6| {
+            node.address_of(index, v6)
+                .or_else(|| node.address_of(link.master?, v6))
+        };
+        if role == Role::POD
+            && node
+                .master(link)
+                .is_some_and(|master| master.kind == "bridge")
+        {
+            plan.bridged =
+                [false, true].map(|v6| plan.bridged[usize::from(v6)] || own_address(v6).is_some());
+        }
+        let interface = Interface {
+            addresses: [false, true].map(|v6| {
+                own_address(v6)
+                    .or(primary[usize::from(v6)])
+                    .map_or(Address::zeroed(), Into::into)
+            }),
+            mtu: link.mtu,
+            mac: link.mac,
+            role,
+            direct: (matches!(role, Role::UPLINK | Role::OTHER)
+                && !is_tunnel(link)
+                && link.master.is_none())
+            .into(),
+            ..Interface::zeroed()
+        };
+        let wants_xdp = if options.xdp_interface.is_empty() {
+            role == Role::UPLINK
+        } else {
+            options.xdp_interface.contains(&link.name)
+        };
+        let xdp = if wants_xdp { options.xdp } else { XdpMode::Off };
+        plan.devices.insert(
+            index,
+            Device {
+                name: link.name.clone(),
+                is_ethernet: link.is_ethernet,
+                xdp,
+                interface,
+            },
+        );
+    }
+    plan
+}
+
+/// Without these, netfilter sees only one direction of a flow between two pods on a bridge.
+pub fn bridge_problems(plan: &Plan) -> impl Iterator<Item = String> {
+    let needed = ["bridge-nf-call-iptables", "bridge-nf-call-ip6tables"]
+        .into_iter()
+        .zip(plan.bridged);
+    let is_on = |name| {
+        std::fs::read_to_string(format!("/proc/sys/net/bridge/{name}"))
+            .is_ok_and(|value| value.trim() == "1")
+    };
+    needed.filter(move |(name, is_needed)| *is_needed && !is_on(*name)).map(|(name, _)| {
+        format!("pods are on a bridge but net.bridge.{name} is off, so a firewall may drop their Service traffic; load br_netfilter and set it to 1")
+    })
+}
+
+fn is_tunnel(link: &Link) -> bool {
+    !link.is_ethernet || ETHERNET_TUNNELS.contains(&link.kind.as_str())
+}
+
+struct Node<'a> {
+    topology: &'a Topology,
+    node_addresses: &'a [IpAddr],
+    options: &'a Options,
+}
+
+impl Node<'_> {
+    fn master(&self, link: &Link) -> Option<&Link> {
+        self.topology.links.get(&link.master?)
+    }
+
+    fn is_hooked(&self, link: &Link) -> bool {
+        let kind = link.kind.as_str();
+        !link.is_loopback
+            && !SWITCHES.contains(&kind)
+            && !NO_TRAFFIC.contains(&kind)
+            && (!ON_A_LOWER_DEVICE.contains(&kind) || link.leads_elsewhere)
+            && self
+                .master(link)
+                .is_none_or(|master| SWITCHES.contains(&master.kind.as_str()))
+    }
+
+    fn is_uplink(&self, index: u32) -> bool {
+        if !self.options.uplink.is_empty() {
+            return self
+                .topology
+                .links
+                .get(&index)
+                .is_some_and(|link| self.options.uplink.contains(&link.name));
+        }
+        self.topology.default_routes.contains(&index)
+            || self
+                .addresses_of(index)
+                .any(|address| self.node_addresses.contains(&address))
+    }
+
+    fn role(&self, index: u32, link: &Link) -> u8 {
+        let may_be_pod = POD_LINKS.contains(&link.kind.as_str());
+        if self.is_uplink(index)
+            || (!may_be_pod && link.master.is_some_and(|master| self.is_uplink(master)))
+        {
+            Role::UPLINK
+        } else if is_tunnel(link) {
+            Role::TUNNEL
+        } else if may_be_pod {
+            Role::POD
+        } else {
+            Role::OTHER
+        }
+    }
+
+    fn addresses_of(&self, index: u32) -> impl Iterator<Item = IpAddr> {
+        self.topology
+            .addresses
+            .iter()
+            .filter(move |address| address.link == index && address.is_global)
+            .map(|address| address.address)
+    }
+
+    /// The Node's own address before any other, which may be a floating one.
+    fn address_of(&self, index: u32, v6: bool) -> Option<IpAddr> {
+        self.addresses_of(index)
+            .filter(|address| address.is_ipv6() == v6)
+            .min_by_key(|address| !self.node_addresses.contains(address))
+    }
+
+    /// The Node's first address that the node really has; without one, an uplink's.
+    fn primary_address(&self, v6: bool) -> Option<IpAddr> {
+        let global = || {
+            self.topology
+                .addresses
+                .iter()
+                .filter(|address| address.is_global && address.address.is_ipv6() == v6)
+        };
+        let of_node = self
+            .node_addresses
+            .iter()
+            .copied()
+            .find(|wanted| global().any(|address| address.address == *wanted));
+        of_node.or_else(|| {
+            Some(
+                global()
+                    .find(|address| self.is_uplink(address.link))?
+                    .address,
+            )
+        })
+    }
+
+    fn addresses(&self, primary: [Option<IpAddr>; 2]) -> BTreeMap<IpAddr, u32> {
+        let access = |&LinkAddress {
+                          address, is_global, ..
+                      }: &LinkAddress| {
+            let is_chosen = self
+                .options
+                .nodeport_addresses
+                .iter()
+                .any(|choice| match choice {
+                    NodePortAddresses::Primary => {
+                        address.is_loopback() || primary.contains(&Some(address))
+                    }
+                    NodePortAddresses::Within(range) => range.contains(&address),
+                });
+            match address {
+                // As in kube-proxy's iptables mode, which serves 127.0.0.1 but not ::1.
+                IpAddr::V4(v4) if is_chosen && v4.is_loopback() => NodePorts::SOCKETS,
+                _ if is_chosen && is_global => NodePorts::ANYONE,
+                _ => NodePorts::NOBODY,
+            }
+        };
+        self.topology
+            .addresses
+            .iter()
+            .map(|address| (address.address, access(address)))
+            .collect()
+    }
+
+    fn unknown_names(&self) -> Vec<String> {
+        let named = [
+            ("--uplink", &self.options.uplink),
+            ("--xdp-interface", &self.options.xdp_interface),
+        ];
+        let named = named
+            .into_iter()
+            .flat_map(|(flag, names)| names.iter().map(move |name| (flag, name)));
+        let unknown =
+            named.filter(|(_, name)| !self.topology.links.values().any(|link| link.name == **name));
+        unknown
+            .map(|(flag, name)| {
+                format!("{flag} names {name:?}, and there is no such interface yet")
+            })
+            .collect()
+    }
+}

@@ -1,0 +1,330 @@
+//! The kernel's links, addresses and routes, kept current through netlink.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    net::IpAddr,
+};
+
+use anyhow::Result;
+use futures_util::{FutureExt, StreamExt, TryStreamExt, stream::BoxStream};
+use rtnetlink::{
+    Handle, MulticastGroup,
+    packet_core::NetlinkPayload,
+    packet_route::{
+        AddressFamily, RouteNetlinkMessage as Message,
+        address::{AddressAttribute, AddressMessage, AddressScope},
+        link::{LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage},
+        neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage},
+        route::{RouteAttribute, RouteHeader, RouteMessage},
+    },
+};
+
+#[derive(Clone, Debug, Default)]
+pub struct Topology {
+    pub links: BTreeMap<u32, Link>,
+    /// In the kernel's order for each link, so primary addresses come first.
+    pub addresses: Vec<LinkAddress>,
+    /// The links that carry a default route of the main table.
+    pub default_routes: BTreeSet<u32>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Link {
+    pub name: String,
+    /// The driver's kind, as `ip link add type` spells it. Empty for hardware.
+    pub kind: String,
+    pub is_loopback: bool,
+    pub is_ethernet: bool,
+    pub is_up: bool,
+    pub has_carrier: bool,
+    /// Its peer or its lower device is in another network namespace.
+    pub leads_elsewhere: bool,
+    pub master: Option<u32>,
+    pub mtu: u32,
+    pub mac: [u8; 6],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LinkAddress {
+    pub link: u32,
+    pub address: IpAddr,
+    pub is_global: bool,
+}
+
+pub enum Event {
+    Message(Box<Message>),
+    /// The kernel had more to say than the socket could hold.
+    Lost,
+}
+
+/// What a run of events amounts to.
+#[derive(Default)]
+pub struct Changes {
+    pub interfaces: bool,
+    /// A cached next hop may now be wrong.
+    pub next_hops: bool,
+    pub came_up: Vec<u32>,
+    /// Links that may have lost a TC filter.
+    pub filters: BTreeSet<u32>,
+    default_routes: bool,
+}
+
+pub struct Watcher {
+    handle: Handle,
+    events: BoxStream<'static, Event>,
+    topology: Topology,
+    /// Most neighbour events only confirm what is known.
+    neighbours: HashMap<(u32, IpAddr), Vec<u8>>,
+    /// Events were lost, and no full read has succeeded since.
+    is_stale: bool,
+}
+
+impl Watcher {
+    /// Subscribes before it reads, so that nothing falls in between.
+    pub async fn start() -> Result<Self> {
+        use MulticastGroup::{
+            Ipv4Ifaddr, Ipv4Route, Ipv4Rule, Ipv6Ifaddr, Ipv6Route, Ipv6Rule, Link, Neigh, Tc,
+        };
+        let groups = [
+            Link, Ipv4Ifaddr, Ipv6Ifaddr, Ipv4Route, Ipv6Route, Ipv4Rule, Ipv6Rule, Neigh, Tc,
+        ];
+        let (subscription, _, messages) = rtnetlink::new_multicast_connection(&groups)?;
+        tokio::spawn(subscription);
+        let events = messages.map(|(message, _)| match message.payload {
+            NetlinkPayload::InnerMessage(message) => Event::Message(Box::new(message)),
+            _ => Event::Lost,
+        });
+        let handle = connect()?;
+        let topology = read(&handle).await?;
+        Ok(Self {
+            handle,
+            events: events.boxed(),
+            topology,
+            neighbours: HashMap::new(),
+            is_stale: false,
+        })
+    }
+
+    pub fn handle(&self) -> Handle {
+        self.handle.clone()
+    }
+
+    pub fn topology(&self) -> &Topology {
+        &self.topology
+    }
+
+    pub fn is_stale(&self) -> bool {
+        self.is_stale
+    }
+
+    pub async fn next_event(&mut self) -> Option<Event> {
+        self.events.next().await
+    }
+
+    /// Applies `first` and all events that wait behind it.
+    pub async fn absorb(&mut self, first: Event) -> Result<Changes> {
+        let mut changes = Changes::default();
+        let mut next = Some(first);
+        while let Some(event) = next {
+            match event {
+                Event::Message(message) => self.apply(*message, &mut changes),
+                Event::Lost => self.is_stale = true,
+            }
+            next = self.events.next().now_or_never().flatten();
+        }
+        let must_read = self.is_stale;
+        // Stays set if a read fails, so that the next audit tries again.
+        self.is_stale |= changes.default_routes;
+        if must_read {
+            self.topology = read(&self.handle).await?;
+            self.neighbours.clear();
+            changes = Changes {
+                interfaces: true,
+                next_hops: true,
+                filters: self.topology.links.keys().copied().collect(),
+                ..changes
+            };
+        } else if changes.default_routes {
+            self.topology.default_routes = default_routes(&self.handle).await?;
+            changes.interfaces = true;
+        }
+        self.is_stale = false;
+        Ok(changes)
+    }
+
+    fn apply(&mut self, message: Message, changes: &mut Changes) {
+        let Topology {
+            links, addresses, ..
+        } = &mut self.topology;
+        match message {
+            // A bridge reports its ports in messages of its own family, which say nothing of the links.
+            Message::NewLink(message) | Message::DelLink(message)
+                if message.header.interface_family == AddressFamily::Bridge => {}
+            Message::NewLink(message) => {
+                let (index, link) = (message.header.index, link(message));
+                let old = links.insert(index, link.clone());
+                changes.interfaces |= old.as_ref() != Some(&link);
+                changes.next_hops |= old.as_ref().is_some_and(|old| *old != link);
+                changes.came_up.extend(
+                    old.filter(|old| link.has_carrier && !old.has_carrier)
+                        .map(|_| index),
+                );
+            }
+            Message::DelLink(message) => {
+                let index = message.header.index;
+                links.remove(&index);
+                addresses.retain(|address| address.link != index);
+                self.neighbours.retain(|(link, _), _| *link != index);
+                (changes.interfaces, changes.next_hops) = (true, true);
+            }
+            Message::NewAddress(message) => {
+                let new = address(&message).filter(|new| !addresses.contains(new));
+                changes.interfaces |= new.is_some();
+                addresses.extend(new);
+            }
+            Message::DelAddress(message) => {
+                addresses.retain(|known| Some(*known) != address(&message));
+                (changes.interfaces, changes.next_hops) = (true, true);
+            }
+            Message::NewRoute(route) | Message::DelRoute(route) => {
+                changes.next_hops = true;
+                changes.default_routes |= is_default(&route);
+            }
+            Message::NewRule(_) | Message::DelRule(_) => changes.next_hops = true,
+            Message::NewNeighbour(message) => {
+                if let Some((key, Some(mac))) = neighbour(message) {
+                    changes.next_hops |= self.neighbours.insert(key, mac.clone()) != Some(mac);
+                }
+            }
+            Message::DelNeighbour(message) => {
+                changes.next_hops |= neighbour(message)
+                    .is_some_and(|(key, _)| self.neighbours.remove(&key).is_some());
+            }
+            Message::DelQueueDiscipline(message)
+            | Message::DelTrafficFilter(message)
+            | Message::DelTrafficChain(message) => {
+                changes.filters.insert(message.header.index as u32);
+            }
+            _ => {}
+        }
+    }
+}
+
+pub fn connect() -> Result<Handle> {
+    let (connection, handle, _) = rtnetlink::new_connection()?;
+    tokio::spawn(connection);
+    Ok(handle)
+}
+
+async fn read(handle: &Handle) -> Result<Topology> {
+    let links = handle
+        .link()
+        .get()
+        .execute()
+        .map_ok(|message| (message.header.index, link(message)))
+        .try_collect()
+        .await?;
+    let addresses = handle
+        .address()
+        .get()
+        .execute()
+        .try_filter_map(async |message| Ok(address(&message)))
+        .try_collect()
+        .await?;
+    Ok(Topology {
+        links,
+        addresses,
+        default_routes: default_routes(handle).await?,
+    })
+}
+
+async fn default_routes(handle: &Handle) -> Result<BTreeSet<u32>> {
+    let mut links = BTreeSet::new();
+    let mut routes = handle.route().get(RouteMessage::default()).execute();
+    while let Some(route) = routes.try_next().await? {
+        for attribute in route.attributes.iter().filter(|_| is_default(&route)) {
+            match attribute {
+                RouteAttribute::Oif(index) => _ = links.insert(*index),
+                RouteAttribute::MultiPath(hops) => {
+                    links.extend(hops.iter().map(|hop| hop.interface_index))
+                }
+                _ => {}
+            }
+        }
+    }
+    Ok(links)
+}
+
+fn is_default(route: &RouteMessage) -> bool {
+    route.header.destination_prefix_length == 0 && route.header.table == RouteHeader::RT_TABLE_MAIN
+}
+
+fn link(message: LinkMessage) -> Link {
+    let header = message.header;
+    let mut link = Link {
+        is_loopback: header.flags.contains(LinkFlags::Loopback),
+        is_ethernet: header.link_layer_type == LinkLayerType::Ether,
+        is_up: header.flags.contains(LinkFlags::Up),
+        has_carrier: header.flags.contains(LinkFlags::LowerUp),
+        ..Link::default()
+    };
+    for attribute in message.attributes {
+        match attribute {
+            LinkAttribute::IfName(name) => link.name = name,
+            LinkAttribute::Mtu(mtu) => link.mtu = mtu,
+            LinkAttribute::Address(mac) => link.mac = mac.try_into().unwrap_or_default(),
+            LinkAttribute::Controller(master) => link.master = Some(master),
+            LinkAttribute::LinkNetNsId(_) => link.leads_elsewhere = true,
+            LinkAttribute::LinkInfo(infos) => {
+                link.kind = infos
+                    .iter()
+                    .find_map(|info| {
+                        if let LinkInfo::Kind(kind) = info {
+                            Some(kind.to_string())
+                        } else {
+                            None
+                        }
+                    })
+                    .unwrap_or_default();
+            }
+            _ => {}
+        }
+    }
+    link
+}
+
+fn address(message: &AddressMessage) -> Option<LinkAddress> {
+    // On a point-to-point link `Address` is the peer's, and `Local` ours.
+    let (_, address) = message
+        .attributes
+        .iter()
+        .filter_map(|attribute| match attribute {
+            AddressAttribute::Local(address) => Some((0, *address)),
+            AddressAttribute::Address(address) => Some((1, *address)),
+            _ => None,
+        })
+        .min()?;
+    Some(LinkAddress {
+        link: message.header.index,
+        address,
+        is_global: message.header.scope == AddressScope::Universe,
+    })
+}
+
+/// A neighbour's link and address, and its MAC address if that is known.
+fn neighbour(message: NeighbourMessage) -> Option<((u32, IpAddr), Option<Vec<u8>>)> {
+    let (mut address, mut mac) = (None, None);
+    for attribute in message.attributes {
+        match attribute {
+            NeighbourAttribute::Destination(NeighbourAddress::Inet(v4)) => {
+                address = Some(v4.into())
+            }
+            NeighbourAttribute::Destination(NeighbourAddress::Inet6(v6)) => {
+                address = Some(v6.into())
+            }
+            NeighbourAttribute::LinkLayerAddress(bytes) => mac = Some(bytes),
+            _ => {}
+        }
+    }
+    Some(((message.header.ifindex, address?), mac))
+}

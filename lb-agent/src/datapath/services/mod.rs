@@ -1,0 +1,338 @@
+//! The maps that describe Services, and the agent's copy of what they should hold.
+//!
+//! Packets read these maps while they are written, so the order of writes matters: at every
+//! moment, each slot below a frontend's count holds a backend that was right before the change or
+//! is right after it.
+
+mod audit;
+mod entry;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    fmt, io,
+};
+
+use anyhow::Result;
+use lb_common::{Audience, Backend, Frontend as Value, FrontendKey, MemberKey, SlotKey};
+
+use self::entry::{Entry, RangeKey};
+use super::{Fill, encode, load::Maps, table::Map};
+use crate::model::{self, Frontend, SocketAddress};
+
+/// A frontend that does not fit whole leaves this fraction of `lb_backends` to those that do.
+const RESERVE_DIVISOR: usize = 8;
+
+pub struct ServiceMaps {
+    frontends: Box<dyn Map<FrontendKey, Value>>,
+    backends: Box<dyn Map<SlotKey, Backend>>,
+    members: Box<dyn Map<MemberKey, u32>>,
+    sources: Box<dyn Map<RangeKey, u32>>,
+    wanted: BTreeMap<FrontendKey, Entry>,
+    used: Usage,
+}
+
+#[derive(Default)]
+struct Usage {
+    backends: usize,
+    members: usize,
+    sources: usize,
+}
+
+/// What did not fit.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Overflow {
+    Frontends,
+    Backends { served: usize, wanted: usize },
+    SourceRanges,
+}
+
+impl fmt::Display for Overflow {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Frontends => write!(
+                f,
+                "is not served, because lb_frontends is full; raise --max-frontends"
+            ),
+            Self::Backends { served, wanted } => write!(
+                f,
+                "has only {served} of its {wanted} backends, because lb_backends is full; raise --max-backends"
+            ),
+            Self::SourceRanges => write!(
+                f,
+                "admits only some of its source ranges, because lb_sources is full; raise --max-source-ranges"
+            ),
+        }
+    }
+}
+
+impl ServiceMaps {
+    /// Starts from what the maps hold.
+    pub fn adopt(maps: &Maps) -> Result<Self> {
+        let mut services = Self {
+            frontends: Box::new(maps.table("lb_frontends")?),
+            backends: Box::new(maps.table("lb_backends")?),
+            members: Box::new(maps.table("lb_members")?),
+            sources: Box::new(maps.table("lb_sources")?),
+            wanted: BTreeMap::new(),
+            used: Usage::default(),
+        };
+        services.read_back()?;
+        Ok(services)
+    }
+
+    /// Returns whether anything changed, and what did not fit.
+    pub fn program(&mut self, frontend: &Frontend) -> (bool, Option<Overflow>) {
+        let [key, inside_key] = encode::frontend_keys(&frontend.address);
+        let (entry, inside) = Entry::of(frontend);
+        let is_new = |key| usize::from(!self.wanted.contains_key(key));
+        let needed = is_new(&key)
+            + if inside.is_some() {
+                is_new(&inside_key)
+            } else {
+                0
+            };
+        if self.wanted.len() + needed > self.frontends.capacity() {
+            // Its old entry would go on sending to backends that may be gone.
+            self.withdraw(&frontend.address);
+            return (true, Some(Overflow::Frontends));
+        }
+        // The main entry points to the inside one, so that comes first and goes last.
+        let mut overflow = None;
+        let has_inside = inside.is_some();
+        let mut changed = inside.is_some_and(|inside| self.set(inside_key, inside, &mut overflow));
+        changed |= self.set(key, entry, &mut overflow);
+        changed |= !has_inside && self.remove(&inside_key);
+        (changed, overflow)
+    }
+
+    pub fn withdraw(&mut self, address: &SocketAddress) {
+        for key in encode::frontend_keys(address) {
+            self.remove(&key);
+        }
+    }
+
+    fn set(&mut self, key: FrontendKey, mut new: Entry, overflow: &mut Option<Overflow>) -> bool {
+        let old = self.wanted.remove(&key);
+        let exists = old.is_some();
+        let old = old.unwrap_or_default();
+        self.used.subtract(&key, &old);
+        new.slots = arrange(&old.slots, &new.slots, self.room_for(&old, &new, overflow));
+        new.value.backends = new.slots.len() as u32;
+        let room = self.sources.capacity().saturating_sub(self.used.sources);
+        if new.ranges.len() > room {
+            new.ranges = new.ranges[..room].into();
+            *overflow = Some(Overflow::SourceRanges);
+        }
+        let changed = !exists || new != old;
+        if changed {
+            log_failure(&key, self.write(&key, &old, &new, exists));
+        }
+        self.used.add(&key, &new);
+        self.wanted.insert(key, new);
+        changed
+    }
+
+    /// How many backends the entry may have. `old` is not counted in `used`.
+    fn room_for(&self, old: &Entry, new: &Entry, overflow: &mut Option<Overflow>) -> usize {
+        let (capacity, wanted) = (self.backends.capacity(), new.slots.len());
+        let free = capacity.saturating_sub(self.used.backends);
+        if wanted <= free {
+            return wanted;
+        }
+        let served = free
+            .saturating_sub(capacity / RESERVE_DIVISOR)
+            .max(old.slots.len())
+            .max(1)
+            .min(free);
+        *overflow = Some(Overflow::Backends { served, wanted });
+        served
+    }
+
+    fn write(&self, key: &FrontendKey, old: &Entry, new: &Entry, exists: bool) -> io::Result<()> {
+        // A remembered backend that is no member is chosen afresh, which is always safe, so the
+        // members that leave can make room first.
+        let staying: HashSet<_> = new.members(key).map(|(member, _)| member.backend).collect();
+        for (member, _) in old
+            .members(key)
+            .filter(|(member, _)| !staying.contains(&member.backend))
+        {
+            self.members.delete(&member)?;
+        }
+        let had_members = old.has_members(key);
+        for (member, slot) in new.members(key) {
+            if !had_members || old.slots.get(slot as usize) != Some(&member.backend) {
+                self.members.put(&member, &slot)?;
+            }
+        }
+        for range in new
+            .ranges
+            .iter()
+            .filter(|range| old.ranges.binary_search(range).is_err())
+        {
+            self.sources.put(range, &0)?;
+        }
+        for (slot, backend) in new
+            .slots(key)
+            .filter(|(slot, backend)| old.slots.get(slot.slot as usize) != Some(backend))
+        {
+            self.backends.put(&slot, &backend)?;
+        }
+        if !exists || new.value != old.value {
+            self.frontends.put(key, &new.value)?;
+        }
+        self.delete_leftovers(key, old, new)
+    }
+
+    fn delete_leftovers(&self, key: &FrontendKey, old: &Entry, new: &Entry) -> io::Result<()> {
+        // From the end: a packet that read the old count and misses falls back on slot 0.
+        for (slot, _) in old.slots(key).skip(new.slots.len()).rev() {
+            self.backends.delete(&slot)?;
+        }
+        old.ranges
+            .iter()
+            .filter(|range| new.ranges.binary_search(range).is_err())
+            .try_for_each(|range| self.sources.delete(range))
+    }
+
+    fn remove(&mut self, key: &FrontendKey) -> bool {
+        let Some(old) = self.wanted.remove(key) else {
+            return false;
+        };
+        self.used.subtract(key, &old);
+        let erase = || {
+            self.frontends.delete(key)?;
+            old.members(key)
+                .try_for_each(|(member, _)| self.members.delete(&member))?;
+            self.delete_leftovers(key, &old, &Entry::default())
+        };
+        log_failure(key, erase());
+        true
+    }
+
+    pub fn serves(&self, key: &FrontendKey, backend: &Backend) -> bool {
+        self.wanted.get(key).is_some_and(|entry| {
+            entry.slots.contains(backend) || (entry.slots.is_empty() && backend.port == 0)
+        })
+    }
+
+    pub fn frontends(&self) -> impl Iterator<Item = Frontend> {
+        self.wanted
+            .keys()
+            .filter(|key| key.audience == Audience::ANYONE)
+            .filter_map(|key| self.frontend(&encode::frontend_address(key)))
+    }
+
+    fn frontend(&self, address: &SocketAddress) -> Option<Frontend> {
+        let [key, inside_key] = encode::frontend_keys(address);
+        Some(
+            self.wanted
+                .get(&key)?
+                .to_frontend(*address, self.wanted.get(&inside_key)),
+        )
+    }
+
+    pub fn holds(&self, frontend: &Frontend) -> bool {
+        self.frontend(&frontend.address).is_some_and(|held| {
+            Frontend {
+                kind: frontend.kind,
+                ..held
+            } == *frontend
+        })
+    }
+
+    pub fn read_backends(&self, address: &SocketAddress) -> Vec<model::Backend> {
+        let slots = encode::frontend_keys(address)
+            .into_iter()
+            .flat_map(|frontend| {
+                let count = self
+                    .frontends
+                    .get(&frontend)
+                    .map_or(0, |value| value.backends);
+                (0..count).map_while(move |slot| self.backends.get(&SlotKey { frontend, slot }))
+            });
+        slots
+            .map(|backend| encode::socket_address(&backend))
+            .collect()
+    }
+
+    pub fn fill(&self) -> Vec<Fill> {
+        vec![
+            Fill {
+                map: "lb_frontends",
+                entries: self.wanted.len(),
+                capacity: self.frontends.capacity(),
+            },
+            Fill {
+                map: "lb_backends",
+                entries: self.used.backends,
+                capacity: self.backends.capacity(),
+            },
+            Fill {
+                map: "lb_sources",
+                entries: self.used.sources,
+                capacity: self.sources.capacity(),
+            },
+        ]
+    }
+}
+
+impl Usage {
+    fn add(&mut self, key: &FrontendKey, entry: &Entry) {
+        self.backends += entry.slots.len();
+        self.members += entry.members(key).len();
+        self.sources += entry.ranges.len();
+    }
+
+    fn subtract(&mut self, key: &FrontendKey, entry: &Entry) {
+        self.backends -= entry.slots.len();
+        self.members -= entry.members(key).len();
+        self.sources -= entry.ranges.len();
+    }
+}
+
+/// Lays out at most `room` of the sorted backends `wanted`, moving as few as possible from their
+/// `old` slots: newcomers fill the holes, and failing those the last slots do.
+fn arrange(old: &[Backend], wanted: &[Backend], room: usize) -> Box<[Backend]> {
+    let mut placed = vec![false; wanted.len()];
+    // `None` for a hole. A crash in mid-move can leave a backend in two slots.
+    let mut claim = |backend: &Backend| {
+        wanted
+            .binary_search(backend)
+            .ok()
+            .filter(|&index| !std::mem::replace(&mut placed[index], true))
+    };
+    let mut slots: Vec<_> = old
+        .iter()
+        .map(|backend| claim(backend).map(|_| *backend))
+        .collect();
+    let kept = slots.iter().flatten().count();
+    let count = wanted.len().min(room);
+
+    let newcomers = wanted
+        .iter()
+        .zip(&placed)
+        .filter(|(_, placed)| !**placed)
+        .map(|(backend, _)| *backend);
+    let displaced = slots
+        .split_off(count.min(slots.len()))
+        .into_iter()
+        .flatten();
+    let mut fillers = displaced.chain(newcomers.take(count.saturating_sub(kept)));
+    slots.resize(count, None);
+    slots
+        .into_iter()
+        .filter_map(|slot| slot.or_else(|| fillers.next()))
+        .collect()
+}
+
+/// The copy already says what should be there, so the next audit finishes the job.
+fn log_failure(key: &FrontendKey, result: io::Result<()>) {
+    if let Err(error) = result {
+        tracing::error!(
+            "cannot write the frontend {}: {error}",
+            encode::frontend_address(key)
+        );
+    }
+}

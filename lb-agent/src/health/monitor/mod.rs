@@ -1,0 +1,497 @@
+//! Keeps the evidence on every backend and node, schedules their probes and calls on the judge.
+
+mod nodes;
+mod report;
+
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash},
+    time::Duration,
+};
+
+use self::nodes::NodeRecord;
+use super::{
+    Cause, Memory, Mode, Moment, Outcome, Probe, Settings, State, Traffic,
+    probe::{Subject, can_probe},
+    schedule::{Class, Schedule},
+    series::{Failure, Series},
+    verdict::{self, Evidence, Standing},
+};
+use crate::{
+    model::{Backend, NodeName, Placement, Protocol},
+    routing::{Eviction, Evictions, NoEvictions},
+};
+
+/// A backend counts as in use for this long after its last new flow.
+const IN_USE_FOR: Duration = Duration::from_secs(60);
+/// Evicted backends are few, and their return matters, so they get this many times the budget.
+const EVICTED_BUDGET_FACTOR: u32 = 5;
+
+/// Reads what the datapath has noted.
+pub trait Observer {
+    fn traffic(&self, backend: &Backend, now: Moment) -> Traffic;
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Event {
+    Verdict {
+        backend: Backend,
+        from: State,
+        to: State,
+        evidence: String,
+    },
+    NodeVerdict {
+        node: NodeName,
+        is_silent: bool,
+    },
+    /// This Node's address is wanted, for the first time or because it may have changed.
+    NeedNode(NodeName),
+    /// None of this Node's backends is left.
+    DoneWithNode(NodeName),
+}
+
+pub struct Monitor {
+    settings: Settings,
+    own_node: NodeName,
+    node_count: u32,
+    /// Boxed, as a B-tree's nodes are often half empty.
+    backends: BTreeMap<Backend, Box<Record>>,
+    nodes: BTreeMap<NodeName, NodeRecord>,
+    schedule: Schedule,
+    reviews: BTreeSet<(Moment, Backend)>,
+    events: VecDeque<Event>,
+    /// Applied to backends and nodes as they are first tracked.
+    remembered: Memory,
+    /// Grows whenever [`Monitor::memory`] would change.
+    memory_version: u64,
+}
+
+#[derive(Default)]
+struct Record {
+    placement: Placement,
+    probes: Series,
+    standing: Standing,
+    used_at: Moment,
+}
+
+impl Monitor {
+    pub fn new(settings: Settings, own_node: NodeName) -> Self {
+        Self {
+            schedule: Schedule::new(&settings),
+            settings,
+            own_node,
+            node_count: 1,
+            backends: BTreeMap::new(),
+            nodes: BTreeMap::new(),
+            reviews: BTreeSet::new(),
+            events: VecDeque::new(),
+            remembered: Memory::default(),
+            memory_version: 0,
+        }
+    }
+
+    pub fn track(&mut self, backend: Backend, placement: Placement, now: Moment) {
+        if self
+            .backends
+            .get(&backend)
+            .is_some_and(|record| record.placement == placement)
+        {
+            return;
+        }
+        let mut record = Record {
+            placement,
+            ..self.recall(&backend, now)
+        };
+        // The same address on another node is another pod, which starts with a clean record.
+        if let Some(from) = self
+            .backends
+            .get(&backend)
+            .filter(|old| old.standing.is_evicted())
+            .map(|old| old.standing.state)
+        {
+            let evidence = "the address now belongs to another pod".to_owned();
+            self.events.push_back(Event::Verdict {
+                backend,
+                from,
+                to: record.standing.state,
+                evidence,
+            });
+        }
+        self.forget(&backend);
+        if let Some(node) = record.placement.node.take() {
+            record.placement.node = Some(self.join_node(node, backend, now));
+        }
+        if record.standing.review_at != Moment::LONG_AGO {
+            self.reviews.insert((record.standing.review_at, backend));
+        }
+        self.backends.insert(backend, Box::new(record));
+        self.book_backend(&backend, now);
+        if !can_probe(&backend) {
+            self.review(&backend, Traffic::default(), now);
+        }
+    }
+
+    fn recall(&self, backend: &Backend, now: Moment) -> Record {
+        let saved = self.remembered.saved_eviction(backend);
+        let failure = saved.map(|saved| match saved.cause {
+            Cause::Refused => Failure::Refused,
+            Cause::Unreachable => Failure::Unreachable,
+            _ => Failure::TimedOut,
+        });
+        let standing = saved.map(|saved| Standing {
+            state: State::Evicted(saved.cause),
+            since: now,
+            review_at: if saved.readmit_in_seconds == 0 {
+                Moment::LONG_AGO
+            } else {
+                now + Duration::from_secs(saved.readmit_in_seconds.into())
+            },
+            is_confirmed: saved.confirmed,
+            strikes: 1,
+        });
+        Record {
+            probes: Series::restored(
+                self.remembered.proven.contains(backend),
+                failure,
+                now,
+                &self.settings,
+            ),
+            standing: standing.unwrap_or(Standing {
+                since: now,
+                ..Standing::default()
+            }),
+            ..Record::default()
+        }
+    }
+
+    /// Sets what is remembered of the backends and nodes that are tracked from now on.
+    pub fn recall_from(&mut self, memory: Memory) {
+        self.remembered = memory;
+    }
+
+    pub fn forget(&mut self, backend: &Backend) {
+        let Some(mut record) = self.backends.remove(backend) else {
+            return;
+        };
+        self.schedule
+            .book(&Subject::Backend(*backend), &mut record.probes.ticket, None);
+        self.reviews.remove(&(record.standing.review_at, *backend));
+        if let Some(node) = &record.placement.node {
+            self.leave_node(node, backend);
+        }
+    }
+
+    pub fn set_node_count(&mut self, count: usize) {
+        self.node_count = count.try_into().unwrap_or(u32::MAX);
+    }
+
+    /// The datapath has asked us to look at a backend.
+    pub fn on_signal(&mut self, backend: &Backend, now: Moment, observer: &impl Observer) {
+        let Some(record) = self.backends.get_mut(backend) else {
+            return;
+        };
+        let traffic = observer.traffic(backend, now);
+        record.used_at = now;
+        if traffic.answered_after(Moment::LONG_AGO, now) && record.probes.is_untried() {
+            record.probes.proven = true;
+        }
+        // Plain UDP that never answers, such as syslog, always looks stalled.
+        let is_troubled = traffic.is_troubled(now)
+            && (can_probe(backend) || traffic.answered_at != Moment::LONG_AGO);
+        if is_troubled {
+            record.probes.alarm(now);
+        }
+        if let Some(node) = record.placement.node.clone() {
+            self.on_node_used(&node, is_troubled, now);
+        }
+        self.weigh(backend, traffic, now, observer);
+    }
+
+    pub fn on_outcome(
+        &mut self,
+        probe: &Probe,
+        outcome: Outcome,
+        now: Moment,
+        observer: &impl Observer,
+    ) {
+        let backend = match &probe.subject {
+            Subject::Node(node) => {
+                return self.on_node_outcome(node, probe, outcome, now, observer);
+            }
+            Subject::Backend(backend) => backend,
+        };
+        let Some(record) = self.backends.get_mut(backend) else {
+            return;
+        };
+        let was_proven = record.probes.proven;
+        record.probes.on_outcome(probe.sent_at, outcome);
+        self.memory_version += u64::from(was_proven != record.probes.proven);
+        let traffic = if record.probes.passes > 0 {
+            Traffic::default()
+        } else {
+            observer.traffic(backend, now)
+        };
+        self.weigh(backend, traffic, now, observer);
+    }
+
+    /// This node's own link is back. What failed meanwhile was not the backends' fault.
+    pub fn on_link_restored(&mut self, now: Moment) {
+        let mut evicted = Vec::new();
+        for (backend, record) in self
+            .backends
+            .iter_mut()
+            .filter(|(_, record)| record.standing.is_evicted())
+        {
+            record.standing.strikes = 0;
+            record.probes.alarm(now);
+            evicted.push(*backend);
+        }
+        evicted
+            .iter()
+            .for_each(|backend| self.book_backend(backend, now));
+        self.recheck_silent_nodes(now);
+    }
+
+    /// The next probe to send. Call it until `None`, and again at [`Monitor::next_due`].
+    pub fn poll_probe(&mut self, now: Moment, observer: &impl Observer) -> Option<Probe> {
+        while let Some(&(due, backend)) = self.reviews.first()
+            && due <= now
+        {
+            self.reviews.pop_first();
+            self.weigh(&backend, observer.traffic(&backend, now), now, observer);
+        }
+        let subject = self.schedule.poll(now)?;
+        let (target, timeout) = match &subject {
+            Subject::Node(node) => self.send_to_node(node, now)?,
+            Subject::Backend(backend) => {
+                let record = self.backends.get_mut(backend)?;
+                let node = record
+                    .placement
+                    .node
+                    .as_ref()
+                    .and_then(|node| self.nodes.get(node));
+                let timeout = record.probes.on_sent(
+                    now,
+                    node.and_then(|node| node.probes.round_trip()),
+                    &self.settings,
+                );
+                self.book_backend(backend, now);
+                (*backend, timeout)
+            }
+        };
+        Some(Probe {
+            subject,
+            target,
+            sent_at: now,
+            timeout,
+        })
+    }
+
+    /// What routing is to subtract.
+    pub fn evictions_in(&self, mode: Mode) -> &dyn Evictions {
+        if mode == Mode::Enforce {
+            self
+        } else {
+            &NoEvictions
+        }
+    }
+
+    pub fn poll_event(&mut self) -> Option<Event> {
+        self.events.pop_front()
+    }
+
+    pub fn next_due(&self) -> Option<Moment> {
+        self.schedule
+            .next_due()
+            .into_iter()
+            .chain(self.reviews.first().map(|(due, _)| *due))
+            .min()
+    }
+
+    /// Judges a backend, and then whatever its fate bears on.
+    fn weigh(
+        &mut self,
+        backend: &Backend,
+        traffic: Traffic,
+        now: Moment,
+        observer: &impl Observer,
+    ) {
+        let Some(record) = self.backends.get(backend) else {
+            return;
+        };
+        let before = record.standing;
+        if let Some(node) = record.placement.node.clone() {
+            self.vouch_for_node(&node, record.probes.passed_at, &traffic, now, observer);
+        }
+        self.review(backend, traffic, now);
+        self.book_backend(backend, now);
+        if can_probe(backend)
+            && self
+                .backends
+                .get(backend)
+                .is_some_and(|record| record.standing.state != before.state)
+        {
+            let plain: Vec<_> = self
+                .ports_of_pod(backend)
+                .map(|(port, _)| *port)
+                .filter(|port| !can_probe(port))
+                .collect();
+            for port in plain {
+                self.review(&port, observer.traffic(&port, now), now);
+            }
+        }
+    }
+
+    fn review(&mut self, backend: &Backend, traffic: Traffic, now: Moment) {
+        let Some(record) = self.backends.get(backend) else {
+            return;
+        };
+        let evidence = self.evidence(backend, record, traffic);
+        let old = record.standing;
+        let new = verdict::judge(old, &evidence, now, &self.settings);
+        // A first, good verdict is no news, and a large cluster has many.
+        if new.state != old.state && (old.state != State::Unknown || new.is_evicted()) {
+            let evidence = report::describe(&evidence, now);
+            self.events.push_back(Event::Verdict {
+                backend: *backend,
+                from: old.state,
+                to: new.state,
+                evidence,
+            });
+            self.memory_version += 1;
+        }
+        self.reviews.remove(&(old.review_at, *backend));
+        if new.review_at > now {
+            self.reviews.insert((new.review_at, *backend));
+        }
+        let Some(record) = self.backends.get_mut(backend) else {
+            return;
+        };
+        record.standing = new;
+        // Its probes have turned out to fail while it lives.
+        if new.state == State::Unprobeable {
+            record.probes.proven = false;
+        }
+    }
+
+    fn evidence<'a>(
+        &self,
+        backend: &Backend,
+        record: &'a Record,
+        traffic: Traffic,
+    ) -> Evidence<'a> {
+        let node = record
+            .placement
+            .node
+            .as_ref()
+            .and_then(|node| self.nodes.get(node));
+        Evidence {
+            probes: can_probe(backend).then_some(&record.probes),
+            traffic,
+            node_silent_since: node.and_then(NodeRecord::silent_since),
+            node_back_at: node.map_or(Moment::LONG_AGO, |node| node.back_at),
+            is_pod_silent: !can_probe(backend)
+                && !self.is_on_host_network(backend, record)
+                && self.is_pod_silent(backend),
+            may_be_shielded: !self.is_on_host_network(backend, record)
+                && record.placement.node.as_ref() != Some(&self.own_node),
+        }
+    }
+
+    fn is_on_host_network(&self, backend: &Backend, record: &Record) -> bool {
+        let node = record
+            .placement
+            .node
+            .as_ref()
+            .and_then(|node| self.nodes.get(node));
+        !record.placement.is_pod
+            || node.is_some_and(|node| node.addresses.contains(&backend.address))
+    }
+
+    /// A refusal shows that the pod lives, and a doubtful eviction shows nothing.
+    fn is_pod_silent(&self, backend: &Backend) -> bool {
+        let mut probed = self
+            .ports_of_pod(backend)
+            .filter(|(port, _)| can_probe(port))
+            .map(|(_, record)| record.standing)
+            .peekable();
+        probed.peek().is_some()
+            && probed.all(|standing| {
+                standing.is_confirmed
+                    && matches!(
+                        standing.state,
+                        State::Evicted(Cause::TimedOut | Cause::Unreachable)
+                    )
+            })
+    }
+
+    fn ports_of_pod(&self, backend: &Backend) -> impl Iterator<Item = (&Backend, &Box<Record>)> {
+        self.backends.range(
+            Backend::new(backend.address, 0, Protocol::Tcp)
+                ..=Backend::new(backend.address, u16::MAX, Protocol::Sctp),
+        )
+    }
+
+    fn book_backend(&mut self, backend: &Backend, now: Moment) {
+        let (interval, evicted_interval) = (
+            self.pace(self.settings.interval, 1),
+            self.pace(self.settings.interval, EVICTED_BUDGET_FACTOR),
+        );
+        let stagger = self.stagger(backend);
+        let Some(record) = self
+            .backends
+            .get_mut(backend)
+            .filter(|_| can_probe(backend))
+        else {
+            return;
+        };
+        let routine = match record.standing.state {
+            State::Evicted(_) | State::OnTrial => (Class::Watched, evicted_interval),
+            _ if now.since(record.used_at) < IN_USE_FOR => (Class::Watched, interval),
+            _ => (Class::Idle, interval),
+        };
+        let mut ticket = record
+            .probes
+            .next(routine, record.standing.is_evicted(), &self.settings);
+        if record.probes.is_untried() && ticket.class != Class::Urgent {
+            ticket.due = record.standing.since + routine.1.mul_f64(stagger);
+        }
+        self.schedule.book(
+            &Subject::Backend(*backend),
+            &mut record.probes.ticket,
+            Some(ticket),
+        );
+    }
+
+    /// The interval at which all nodes together stay within `factor` times a target's budget.
+    fn pace(&self, shortest: Duration, factor: u32) -> Duration {
+        shortest.max(
+            Duration::from_secs(self.node_count.into()) / (self.settings.backend_budget * factor),
+        )
+    }
+
+    /// Every node hears of a new endpoint at the same moment. Where they are too many to probe it
+    /// at once, each first waits this share of the interval.
+    fn stagger(&self, target: &impl Hash) -> f64 {
+        if self.node_count <= self.settings.backend_budget {
+            return 0.0;
+        }
+        let hash =
+            BuildHasherDefault::<DefaultHasher>::default().hash_one((&self.own_node, target));
+        hash as f64 / u64::MAX as f64
+    }
+}
+
+impl Evictions for Monitor {
+    fn eviction(&self, backend: &Backend) -> Option<Eviction> {
+        // Routing asks about a backend before it has it tracked.
+        let Some(record) = self.backends.get(backend) else {
+            return self.remembered.eviction(backend);
+        };
+        let standing = &record.standing;
+        let State::Evicted(cause) = standing.state else {
+            return None;
+        };
+        Some(cause.eviction(standing.since))
+    }
+}

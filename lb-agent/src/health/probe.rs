@@ -1,0 +1,61 @@
+//! What the monitor asks of the prober, and what it gets back.
+
+use std::time::Duration;
+
+use super::Moment;
+use crate::model::{Backend, NodeName, Protocol, SocketAddress};
+
+const DNS_PORT: u16 = 53;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Subject {
+    Backend(Backend),
+    Node(NodeName),
+}
+
+/// A half-open handshake if `target` is TCP, a DNS query if it is UDP.
+#[derive(Clone, Debug)]
+pub struct Probe {
+    pub subject: Subject,
+    pub target: SocketAddress,
+    pub sent_at: Moment,
+    pub timeout: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// With the round trip's time.
+    Passed(Duration),
+    /// A reset, or "port unreachable".
+    Refused(Duration),
+    /// There is no route or no neighbour, or a router or a firewall says so.
+    Unreachable,
+    TimedOut,
+    /// The fault was ours, such as a stall or a lack of sockets.
+    Inconclusive,
+}
+
+impl Outcome {
+    pub const NAMES: [&str; 5] = [
+        "passed",
+        "refused",
+        "unreachable",
+        "timed_out",
+        "inconclusive",
+    ];
+
+    pub fn name(self) -> &'static str {
+        Self::NAMES[match self {
+            Self::Passed(_) => 0,
+            Self::Refused(_) => 1,
+            Self::Unreachable => 2,
+            Self::TimedOut => 3,
+            Self::Inconclusive => 4,
+        }]
+    }
+}
+
+/// There is no harmless datagram for an unknown UDP protocol.
+pub fn can_probe(backend: &Backend) -> bool {
+    backend.protocol == Protocol::Tcp || backend.port == DNS_PORT
+}

@@ -1,0 +1,151 @@
+//! Sends probes that applications never see.
+//!
+//! It has a thread to itself: a handshake that is not aborted within some 200 ms completes, and
+//! the agent's main task may be busy for longer.
+
+use std::{
+    io::{self, ErrorKind},
+    os::fd::AsFd,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use socket2::{Domain, Socket, Type};
+use tokio::{
+    io::{Interest, unix::AsyncFd},
+    sync::mpsc,
+};
+
+use super::{Outcome, Probe};
+use crate::model::Protocol;
+
+/// A time-out that fires later than this shows that we were not running, and may have been deaf.
+const STALL: Duration = Duration::from_millis(50);
+const DNS_HEADER: usize = 12;
+const DNS_RESPONSE: u8 = 0x80;
+
+pub struct Prober {
+    pub probes: mpsc::UnboundedSender<Probe>,
+    /// Unbounded, like `probes`: the probe budget bounds both.
+    pub outcomes: mpsc::UnboundedReceiver<(Probe, Outcome)>,
+}
+
+pub fn spawn() -> Result<Prober> {
+    let (probes, mut requests) = mpsc::unbounded_channel::<Probe>();
+    let (results, outcomes) = mpsc::unbounded_channel();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
+    std::thread::Builder::new()
+        .name("prober".into())
+        .spawn(move || {
+            runtime.block_on(async {
+                while let Some(probe) = requests.recv().await {
+                    let results = results.clone();
+                    tokio::spawn(async move {
+                        let outcome = run(&probe).await;
+                        let _ = results.send((probe, outcome));
+                    });
+                }
+            });
+        })?;
+    Ok(Prober { probes, outcomes })
+}
+
+async fn run(probe: &Probe) -> Outcome {
+    let started = Instant::now();
+    let result = match Attempt::start(probe) {
+        Ok(attempt) => attempt.finish(started + probe.timeout).await,
+        Err(error) => Err(error),
+    };
+    let elapsed = started.elapsed();
+    let stalled = elapsed > probe.timeout + STALL;
+    match result.map_err(|error| error.kind()) {
+        Ok(()) => Outcome::Passed(elapsed.min(probe.timeout)),
+        Err(ErrorKind::ConnectionRefused | ErrorKind::ConnectionReset) => {
+            Outcome::Refused(elapsed.min(probe.timeout))
+        }
+        Err(
+            ErrorKind::HostUnreachable
+            | ErrorKind::NetworkUnreachable
+            | ErrorKind::PermissionDenied,
+        ) => Outcome::Unreachable,
+        Err(ErrorKind::WouldBlock) if !stalled => Outcome::TimedOut,
+        Err(_) => Outcome::Inconclusive,
+    }
+}
+
+struct Attempt {
+    socket: Socket,
+    /// `None` for TCP.
+    dns_id: Option<[u8; 2]>,
+}
+
+impl Attempt {
+    fn start(probe: &Probe) -> io::Result<Self> {
+        let target = probe.target.socket_addr();
+        let is_tcp = probe.target.protocol == Protocol::Tcp;
+        let kind = if is_tcp { Type::STREAM } else { Type::DGRAM };
+        let socket = Socket::new(Domain::for_address(target), kind.nonblocking(), None)?;
+        if is_tcp {
+            // The kernel holds back the handshake's last ACK, and closing sends a reset instead.
+            socket.set_tcp_quickack(false)?;
+            socket.set_linger(Some(Duration::ZERO))?;
+            return match socket.connect(&target.into()) {
+                Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
+                _ => Ok(Self {
+                    socket,
+                    dns_id: None,
+                }),
+            };
+        }
+        // A query without a question: servers answer it themselves, where any name might be sent
+        // upstream and make the probe one of somebody else's resolver.
+        let id = fastrand::u16(..).to_be_bytes();
+        let mut query = [0; DNS_HEADER];
+        query[..2].copy_from_slice(&id);
+        socket.connect(&target.into())?;
+        socket.send(&query)?;
+        Ok(Self {
+            socket,
+            dns_id: Some(id),
+        })
+    }
+
+    /// `WouldBlock` if there was no answer by the deadline.
+    async fn finish(self, deadline: Instant) -> io::Result<()> {
+        let interest = if self.dns_id.is_some() {
+            Interest::READABLE
+        } else {
+            Interest::WRITABLE
+        } | Interest::ERROR;
+        // SAFETY: the descriptor is borrowed from a socket that outlives the registration.
+        let ready = unsafe { AsyncFd::register_with_interest(self.socket.as_fd(), interest) }
+            .map_err(io::Error::from)?;
+        let answer = ready.async_io(interest, |_| self.check());
+        // After a time-out, look once more: the answer may have come while we were not running.
+        tokio::time::timeout_at(deadline.into(), answer)
+            .await
+            .unwrap_or_else(|_| self.check())
+    }
+
+    fn check(&self) -> io::Result<()> {
+        if let Some(error) = self.socket.take_error()? {
+            return Err(error);
+        }
+        let Some(id) = self.dns_id else {
+            return self
+                .socket
+                .peer_addr()
+                .map(drop)
+                .map_err(|_| ErrorKind::WouldBlock.into());
+        };
+        let mut reply = [0; DNS_HEADER];
+        loop {
+            let length = io::Read::read(&mut &self.socket, &mut reply)?;
+            if length == DNS_HEADER && reply[..2] == id && reply[2] & DNS_RESPONSE != 0 {
+                return Ok(());
+            }
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! What routing decides and the datapath carries out.
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use super::{Backend, NodeName, SocketAddress};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Frontend {
+    pub address: SocketAddress,
+    pub kind: FrontendKind,
+    pub masquerade: Masquerade,
+    pub affinity: Option<Affinity>,
+    pub sources: Option<SourceFilter>,
+    pub retry: bool,
+    pub pool: Pool,
+    /// Where this node and its pods go instead, under an external `Local` policy.
+    pub inside: Option<Pool>,
+}
+
+/// In order of precedence, should two Services claim one address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum FrontendKind {
+    #[serde(rename = "ClusterIP")]
+    ClusterIp,
+    NodePort,
+    LoadBalancer,
+    #[serde(rename = "ExternalIP")]
+    ExternalIp,
+    /// Found in the pinned maps at start, and not yet confirmed by the source.
+    Adopted,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Masquerade {
+    Never,
+    /// Unless the client is a pod.
+    OffCluster,
+    Always,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Affinity {
+    /// Equal for the frontends of one Service port.
+    pub group: u64,
+    pub seconds: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SourceFilter {
+    /// Sorted.
+    pub ranges: Vec<IpNet>,
+    pub admits_node: bool,
+}
+
+/// The backends that new flows are spread over.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Pool {
+    /// Sorted.
+    pub backends: Vec<Backend>,
+    /// There are endpoints, though none that this pool may use: drop rather than refuse.
+    pub drop_when_empty: bool,
+    /// Every backend is evicted, so all are used.
+    pub fail_open: bool,
+}
+
+/// Where a backend runs, which decides how far its failed probes can be trusted.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Placement {
+    pub node: Option<NodeName>,
+    pub is_pod: bool,
+}

@@ -1,0 +1,15 @@
+//! From Services, endpoints, this node and health to frontends and their backends. No I/O.
+
+mod candidates;
+mod claims;
+mod eviction;
+mod router;
+mod service;
+
+pub use claims::Conflict;
+pub use eviction::{Eviction, Evictions, NoEvictions};
+pub use router::{Router, Update};
+pub use service::{HealthCheck, endpoints_of, route};
+
+#[cfg(test)]
+mod tests;

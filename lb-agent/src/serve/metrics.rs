@@ -1,0 +1,164 @@
+//! Prometheus metrics. No label takes its values from the cluster, so their number is bounded.
+
+use std::{
+    net::SocketAddr,
+    sync::atomic::{AtomicU64, Ordering},
+};
+
+use hyper::StatusCode;
+use prometheus_client::{
+    encoding::prometheus_text,
+    metrics::{
+        counter::Counter,
+        family::Family,
+        gauge::Gauge,
+        histogram::{Histogram, exponential_buckets},
+    },
+    registry::Registry,
+};
+use tokio::sync::{mpsc, oneshot};
+
+use super::http;
+
+const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
+
+/// A metric with one label.
+pub struct Labelled<M> {
+    label: &'static str,
+    family: Family<[(&'static str, String); 1], M>,
+}
+
+impl<M: Default + Clone> Labelled<M> {
+    pub fn with(&self, value: &str) -> M {
+        self.family
+            .get_or_create(&[(self.label, value.to_owned())])
+            .clone()
+    }
+}
+
+/// For a counter whose total is kept elsewhere.
+pub fn set_total(counter: &Counter, total: u64) {
+    counter.inner().store(total, Ordering::Relaxed);
+}
+
+/// Declares each metric once: its field, which is also its name, its type and its help.
+macro_rules! metrics {
+    ($($name:ident: $kind:ty $([$label:literal])? = $help:literal,)+) => {
+        pub struct Metrics {
+            registry: Registry,
+            $(pub $name: $kind,)+
+        }
+
+        impl Default for Metrics {
+            fn default() -> Self {
+                let mut registry = Registry::with_prefix("holdfast");
+                $(let $name = metrics!(@register registry, $name, $kind, $help $(, $label)?);)+
+                Self { registry, $($name,)+ }
+            }
+        }
+    };
+    (@register $registry:ident, $name:ident, $kind:ty, $help:literal) => {{
+        let metric = <$kind as Unlabelled>::create();
+        $registry.register(stringify!($name), $help, metric.clone());
+        metric
+    }};
+    (@register $registry:ident, $name:ident, $kind:ty, $help:literal, $label:literal) => {{
+        let metric: $kind = Labelled { label: $label, family: Family::default() };
+        $registry.register(stringify!($name), $help, metric.family.clone());
+        metric
+    }};
+}
+
+trait Unlabelled {
+    fn create() -> Self;
+}
+
+impl Unlabelled for Counter {
+    fn create() -> Self {
+        Self::default()
+    }
+}
+
+impl<N, A: Default> Unlabelled for Gauge<N, A> {
+    fn create() -> Self {
+        Self::default()
+    }
+}
+
+impl Unlabelled for Histogram {
+    /// From 0.1 ms to 26 s.
+    fn create() -> Self {
+        Self::new(exponential_buckets(0.0001, 4.0, 10))
+    }
+}
+
+metrics! {
+    build_info: Labelled<Gauge> ["version"] = "Always 1",
+    ready: Gauge = "Whether the maps hold a complete set of Services and the hooks are in place",
+    health_mode: Labelled<Gauge> ["mode"] = "1 for the mode that health is in",
+
+    source_staleness_seconds: Gauge<f64, AtomicU64> = "Time since the apiserver or the manifests last proved current, or since the start",
+    source_errors: Counter = "Failed attempts to follow the apiserver or to read the manifests",
+    malformed_objects: Counter = "Warnings about objects that were skipped, wholly or in part",
+    sync_duration_seconds: Histogram = "Time to apply a full list of Services to the maps",
+    programming_duration_seconds: Histogram = "Time from receiving a change to having it in the maps",
+    snapshot_errors: Counter = "Failed attempts to save the snapshot",
+
+    services: Gauge = "Services that this node proxies",
+    unsupported_ports: Gauge = "Service ports that are not served because their protocol is unsupported",
+    conflicts: Gauge = "Claims to a frontend that lost to another Service's",
+    overflowing_frontends: Gauge = "Frontends that do not fit the maps",
+    fail_open_frontends: Gauge = "Frontends whose backends are all evicted, and so all in use",
+
+    backends: Labelled<Gauge> ["state"] = "Backends that health judges",
+    silent_nodes: Gauge = "Nodes that have stopped answering this one",
+    evictions: Labelled<Counter> ["reason"] = "Verdicts that evicted a backend, or would have in observe mode",
+    restorations: Counter = "Verdicts that brought an evicted backend back",
+    probes: Labelled<Counter> ["outcome"] = "Probes of backends and nodes",
+
+    packets: Labelled<Counter> ["path"] = "Packets translated",
+    flows: Labelled<Counter> ["decision"] = "New flows to a Service, and UDP flows moved to another backend",
+    retries: Counter = "Connections that the kernel started over",
+    drops: Labelled<Counter> ["reason"] = "Packets dropped and socket calls denied",
+    port_clashes: Counter = "Flows given another source port because their own was taken",
+    flow_table_full: Counter = "Flows that stayed among the recent ones because the table of established flows was full",
+
+    map_entries: Labelled<Gauge> ["map"] = "Entries in a map",
+    map_capacity: Labelled<Gauge> ["map"] = "Entries that a map can hold",
+    repairs: Labelled<Counter> ["kind"] = "Map entries, links and pins that the audit put right",
+    tc_interfaces: Labelled<Gauge> ["mode"] = "Interfaces by how the TC programs are attached",
+    xdp_interfaces: Labelled<Gauge> ["mode"] = "Interfaces by how the XDP program is attached",
+}
+
+impl Metrics {
+    pub fn encode(&self) -> String {
+        let mut text = String::new();
+        // Writing to a string cannot fail.
+        let _ = prometheus_text::encode(&mut text, &self.registry);
+        text
+    }
+}
+
+/// Gauges are read when they are scraped, so each scrape asks the agent through `scrapes`.
+pub fn spawn(address: SocketAddr, scrapes: mpsc::Sender<oneshot::Sender<String>>) {
+    tokio::spawn(http::serve("metrics".to_owned(), address, move |path| {
+        let (path, scrapes) = (path.to_owned(), scrapes.clone());
+        async move {
+            match path.as_str() {
+                "/proxyMode" => http::response(StatusCode::OK, http::TEXT, "holdfast".to_owned()),
+                "/healthz" => http::response(StatusCode::OK, http::TEXT, "ok".to_owned()),
+                "/metrics" => {
+                    let (sender, text) = oneshot::channel();
+                    let _ = scrapes.send(sender).await;
+                    let text = text.await;
+                    http::response(
+                        http::health_status(text.is_ok()),
+                        CONTENT_TYPE,
+                        text.unwrap_or_default(),
+                    )
+                }
+                _ => http::not_found(),
+            }
+        }
+    }));
+}

@@ -1,0 +1,201 @@
+//! One manifest file: YAML or JSON, in any encoding that an editor or a shell writes.
+
+use std::{fs, io::Read, path::Path};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
+use serde::Deserialize;
+use serde_json::{Map, Value};
+use serde_saphyr::Spanned;
+
+use super::{MAX_OBJECTS, shown};
+use crate::{
+    model::Change,
+    source::{
+        convert::{Converted, Kind},
+        printable, wire,
+    },
+};
+
+const MAX_FILE_BYTES: u64 = 256 << 20;
+const MAX_DEPTH: usize = 64;
+/// Keys and values in one object. A full EndpointSlice has about 30,000.
+const MAX_OBJECT_NODES: usize = 1_000_000;
+/// Keys and values that all of a file's aliases together may stand for.
+const MAX_ALIAS_EXPANSION: usize = 1_000_000;
+
+pub struct Entry {
+    pub id: Id,
+    pub line: u64,
+    /// `None` if the object is malformed.
+    pub change: Option<Change>,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub struct Id {
+    /// The kind, namespace and name.
+    pub description: String,
+}
+
+/// A document: an object, or a list of them.
+#[derive(Deserialize)]
+#[serde(expecting = "a Kubernetes object")]
+struct Document {
+    items: Option<Vec<Spanned<Item>>>,
+    #[serde(flatten)]
+    fields: Map<String, Value>,
+}
+
+/// Converted as soon as it is read, so that a long list is never in memory as a tree.
+#[derive(Deserialize)]
+#[serde(from = "Value")]
+enum Item {
+    Ours(Id, Box<Converted>),
+    Foreign,
+    /// The apiserver's own lists state the kind only once, possibly after the items.
+    Kindless(Value),
+}
+
+impl From<Value> for Item {
+    fn from(object: Value) -> Self {
+        match object["kind"].as_str() {
+            Some(kind) => Self::new(kind, object["apiVersion"].as_str(), &object),
+            None => Self::Kindless(object),
+        }
+    }
+}
+
+impl Item {
+    fn new(kind: &str, api_version: Option<&str>, object: &Value) -> Self {
+        // Knative, for one, has a Service of its own.
+        let group =
+            api_version.map(|version| version.rsplit_once('/').map_or("", |(group, _)| group));
+        let kind = match (kind, group) {
+            ("Service", None | Some("")) => Kind::Service,
+            ("Node", None | Some("")) => Kind::Node,
+            ("EndpointSlice", None | Some("discovery.k8s.io")) => Kind::EndpointSlice,
+            _ => return Self::Foreign,
+        };
+        let identity = wire::Identified::deserialize(object)
+            .unwrap_or_default()
+            .metadata;
+        Self::Ours(
+            Id {
+                description: kind.describe(&identity),
+            },
+            Box::new(kind.convert(object, || identity)),
+        )
+    }
+}
+
+pub fn file(path: &Path, warn: &mut dyn FnMut(&str)) -> Result<Vec<Entry>> {
+    let name = shown(path);
+    let text = read(path).with_context(|| format!("cannot read {name}"))?;
+    let documents: Vec<Spanned<Option<Document>>> =
+        serde_saphyr::from_multiple_with_options(&text, options(&text)).map_err(|error| {
+            let line = error
+                .location()
+                .map(|location| format!(":{}", location.line()))
+                .unwrap_or_default();
+            anyhow!(
+                "{name}{line}: {}",
+                printable(&error.render_with_formatter(&serde_saphyr::UserMessageFormatter))
+            )
+        })?;
+
+    let mut entries = Vec::new();
+    for document in documents {
+        let Some(Document { items, fields }) = document.value else {
+            continue;
+        };
+        let fields = Value::Object(fields);
+        let list_of = fields["kind"]
+            .as_str()
+            .and_then(|kind| kind.strip_suffix("List"))
+            .map(str::to_owned);
+        let items = match items.filter(|_| list_of.is_some()) {
+            Some(items) => items
+                .into_iter()
+                .map(|item| (item.referenced.line(), item.value))
+                .collect(),
+            None => vec![(document.referenced.line(), Item::from(fields))],
+        };
+        for (line, item) in items {
+            let item = match (item, list_of.as_deref()) {
+                (Item::Kindless(object), Some(kind)) if !kind.is_empty() => {
+                    Item::new(kind, None, &object)
+                }
+                (item, _) => item,
+            };
+            match item {
+                Item::Ours(id, converted) => {
+                    converted
+                        .warnings
+                        .iter()
+                        .for_each(|warning| warn(&format!("{name}:{line}: {warning}")));
+                    entries.push(Entry {
+                        id,
+                        line,
+                        change: converted.change,
+                    });
+                }
+                Item::Foreign => {}
+                Item::Kindless(_) => {
+                    bail!("{name}:{line}: this object has no kind; is the file cut short?")
+                }
+            }
+        }
+    }
+    Ok(entries)
+}
+
+fn options(text: &str) -> serde_saphyr::Options {
+    // Real manifests spend at least four bytes on each key or value.
+    let nodes = MAX_OBJECT_NODES + text.len() / 4;
+    let mut budget = serde_saphyr::Budget::default();
+    budget.max_depth = MAX_DEPTH;
+    budget.max_documents = MAX_OBJECTS;
+    budget.max_nodes = nodes;
+    budget.max_events = 2 * nodes;
+    budget.max_total_scalar_bytes = MAX_FILE_BYTES as usize;
+    budget.max_total_comment_bytes = MAX_FILE_BYTES as usize;
+    budget.max_merge_keys = MAX_OBJECTS;
+    // One anchor used by every object is ordinary. What counts is how far aliases expand.
+    budget.enforce_alias_anchor_ratio = false;
+    let mut options = serde_saphyr::Options::default();
+    options.budget = Some(budget);
+    options.alias_limits.max_total_replayed_events = MAX_ALIAS_EXPANSION;
+    options.with_snippet = false;
+    options
+}
+
+fn read(path: &Path) -> Result<String> {
+    let too_large = || format!("it is larger than {} MiB; split it", MAX_FILE_BYTES >> 20);
+    let file = fs::File::open(path)?;
+    ensure!(file.metadata()?.len() <= MAX_FILE_BYTES, too_large());
+    let mut bytes = Vec::new();
+    // A pipe has no size to check beforehand.
+    file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, too_large());
+    decode(&bytes)
+}
+
+fn decode(bytes: &[u8]) -> Result<String> {
+    // Without a byte order mark, UTF-16 shows in the zero half of its first character.
+    let (encoding, start) = Encoding::for_bom(bytes).unwrap_or(match bytes {
+        [0, _, ..] => (UTF_16BE, 0),
+        [_, 0, ..] => (UTF_16LE, 0),
+        _ => (UTF_8, 0),
+    });
+    // Bytes of another encoding become U+FFFD. In a comment or a description that does no harm,
+    // and no address or keyword can contain one.
+    let (text, _) = encoding.decode_without_bom_handling(&bytes[start..]);
+    if let Some(position) = text.find('\0') {
+        bail!(
+            "line {} holds a NUL character; save the file as UTF-8 or UTF-16",
+            1 + text[..position].matches('\n').count()
+        );
+    }
+    // Concatenated files leave their byte order marks at the start of a line.
+    Ok(text.replace("\n\u{feff}", "\n"))
+}

@@ -1,0 +1,154 @@
+//! Following manifest files as they change.
+
+use std::{
+    collections::{HashMap, HashSet},
+    os::fd::AsFd,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use nix::{
+    poll::{PollFd, PollFlags, poll},
+    sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor},
+};
+use tokio::sync::mpsc;
+
+use super::{Manifests, shown};
+use crate::{model::Change, source::SharedStatus};
+
+/// Catches what inotify misses: a folder that was replaced, a network file system.
+const RESCAN_MILLIS: u16 = 1000;
+/// Lets a burst of renames finish, so that an object moving between files is not seen missing.
+const SETTLE_MILLIS: u16 = 10;
+const MAX_SETTLE_ROUNDS: usize = 50;
+
+/// Sends the manifests' objects, now and after every change, from a thread of its own.
+pub fn watch(
+    manifests: Manifests,
+    changes: mpsc::Sender<Change>,
+    status: SharedStatus,
+) -> Result<()> {
+    let inotify = Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC)
+        .context("cannot watch the manifests; raise fs.inotify.max_user_instances")?;
+    status.edit(|status| {
+        status.location = manifests
+            .paths
+            .iter()
+            .map(|path| shown(path))
+            .collect::<Vec<_>>()
+            .join(", ")
+    });
+    let watcher = Watcher {
+        manifests,
+        inotify,
+        folders: HashMap::new(),
+        being_written: HashSet::new(),
+        status,
+    };
+    std::thread::Builder::new()
+        .name("files".into())
+        .spawn(move || watcher.run(&changes))?;
+    Ok(())
+}
+
+struct Watcher {
+    manifests: Manifests,
+    inotify: Inotify,
+    folders: HashMap<WatchDescriptor, PathBuf>,
+    /// Files written to and not yet closed. Half a file may well be valid YAML.
+    being_written: HashSet<PathBuf>,
+    status: SharedStatus,
+}
+
+impl Watcher {
+    fn run(mut self, changes: &mpsc::Sender<Change>) {
+        let mut unsent = true;
+        while !changes.is_closed() {
+            self.watch_folders();
+            match self.reload(&mut unsent, changes) {
+                Ok(()) => self.status.succeeded(),
+                Err(error) => {
+                    let error = format!("{error:#}");
+                    if self.status.failed(&error) {
+                        tracing::warn!("keeping the last good state: {error}");
+                    }
+                }
+            }
+            if self.take_events(RESCAN_MILLIS) {
+                (0..MAX_SETTLE_ROUNDS).all(|_| self.take_events(SETTLE_MILLIS));
+            }
+        }
+    }
+
+    fn reload(&mut self, unsent: &mut bool, changes: &mpsc::Sender<Change>) -> Result<()> {
+        let is_busy = |path: &Path| {
+            path.canonicalize()
+                .is_ok_and(|path| self.being_written.contains(&path))
+        };
+        *unsent |= self
+            .manifests
+            .refresh(&is_busy, &mut |warning| self.status.skipped(warning))?;
+        if *unsent {
+            for change in self.manifests.changes()? {
+                changes.blocking_send(change)?;
+            }
+            *unsent = false;
+        }
+        self.manifests
+            .broken_file()
+            .map_or(Ok(()), |error| Err(anyhow::anyhow!("{error}")))
+    }
+
+    /// Folders rather than files, since editors and ConfigMaps replace a file instead of writing it.
+    fn watch_folders(&mut self) {
+        let events = AddWatchFlags::IN_MODIFY
+            | AddWatchFlags::IN_CLOSE_WRITE
+            | AddWatchFlags::IN_CREATE
+            | AddWatchFlags::IN_DELETE
+            | AddWatchFlags::IN_MOVE;
+        let paths = self
+            .manifests
+            .paths
+            .iter()
+            .chain(self.manifests.files.keys())
+            .filter_map(|path| path.canonicalize().ok());
+        let folders: HashSet<_> = paths
+            .filter_map(|path| {
+                if path.is_dir() {
+                    Some(path)
+                } else {
+                    path.parent().map(Into::into)
+                }
+            })
+            .collect();
+        self.folders = folders
+            .into_iter()
+            .filter_map(|folder| Some((self.inotify.add_watch(&folder, events).ok()?, folder)))
+            .collect();
+    }
+
+    /// False if nothing happened within the time.
+    fn take_events(&mut self, timeout_millis: u16) -> bool {
+        let _ = poll(
+            &mut [PollFd::new(self.inotify.as_fd(), PollFlags::POLLIN)],
+            timeout_millis,
+        );
+        let Ok(events) = self.inotify.read_events() else {
+            return false;
+        };
+        for event in events {
+            if event.mask.contains(AddWatchFlags::IN_Q_OVERFLOW) {
+                self.being_written.clear();
+            }
+            let (Some(folder), Some(name)) = (self.folders.get(&event.wd), event.name) else {
+                continue;
+            };
+            if event.mask.contains(AddWatchFlags::IN_MODIFY) {
+                self.being_written.insert(folder.join(name));
+            } else {
+                self.being_written.remove(&folder.join(name));
+            }
+        }
+        true
+    }
+}

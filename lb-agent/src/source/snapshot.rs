@@ -1,0 +1,211 @@
+//! What the agent knows, saved so that it can start without an apiserver.
+//!
+//! The file is one line, `holdfast-snapshot <format> <length> <crc32>`, and then that many bytes of
+//! JSON. Readers ignore fields they do not know, so adding one needs no new format.
+
+use std::{
+    fs::{self, File},
+    io::{self, Read, Write},
+    os::unix::fs::OpenOptionsExt,
+    path::{Path, PathBuf},
+    time::{SystemTime, UNIX_EPOCH},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::printable;
+use crate::{
+    health::{Memory, Mode},
+    model::{Change, Cluster, Listing, Node, Service, Slice},
+};
+
+const MAGIC: &str = "holdfast-snapshot";
+const FORMAT: u32 = 1;
+const FILE: &str = "snapshot";
+const DRAFT: &str = "snapshot.new";
+const MAX_BYTES: u64 = 512 << 20;
+
+/// Generic, so that it can be written from borrowed objects without a copy of the cluster.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct Snapshot<V = Service, S = Slice, N = Node> {
+    /// Compared with the one in the maps, to tell whether those are ahead.
+    pub revision: u64,
+    pub node_name: String,
+    pub node_count: usize,
+    pub nodes: Vec<N>,
+    pub services: Vec<V>,
+    pub slices: Vec<S>,
+    pub health: Memory,
+    /// What the operator has switched health to, overriding the flag.
+    pub health_mode: Option<Mode>,
+}
+
+impl<'a> Snapshot<&'a Service, &'a Slice, &'a Node> {
+    pub fn of(
+        cluster: &'a Cluster,
+        node_name: &str,
+        revision: u64,
+        health: Memory,
+        health_mode: Option<Mode>,
+    ) -> Self {
+        Self {
+            revision,
+            node_name: node_name.to_owned(),
+            node_count: cluster.node_count(),
+            nodes: cluster.nodes().collect(),
+            services: cluster.services().collect(),
+            slices: cluster.all_slices().collect(),
+            health,
+            health_mode,
+        }
+    }
+
+    /// The JSON, for [`Store::write`].
+    pub fn encode(&self) -> Result<Vec<u8>> {
+        Ok(serde_json::to_vec(self)?)
+    }
+}
+
+impl Snapshot {
+    /// Moves the objects out, as the changes that bring an empty cluster to the saved state.
+    pub fn take_changes(&mut self) -> impl Iterator<Item = Change> + use<> {
+        let listing = Listing {
+            services: std::mem::take(&mut self.services),
+            slices: std::mem::take(&mut self.slices),
+        };
+        let nodes = std::mem::take(&mut self.nodes)
+            .into_iter()
+            .map(|node| Change::Node(node.name.clone(), Some(node)));
+        nodes.chain([Change::NodeCount(self.node_count), Change::Listed(listing)])
+    }
+
+    fn decode(bytes: &[u8]) -> Result<Self> {
+        let end = bytes
+            .iter()
+            .take(100)
+            .position(|&byte| byte == b'\n')
+            .context("it has no header")?;
+        let (header, body) = (String::from_utf8_lossy(&bytes[..end]), &bytes[end + 1..]);
+        let mut words = header.split(' ');
+        ensure!(words.next() == Some(MAGIC), "it is not a Holdfast snapshot");
+        let mut number = |radix| {
+            words
+                .next()
+                .and_then(|word| u64::from_str_radix(word, radix).ok())
+                .context("its header is corrupt")
+        };
+        let format = number(10)?;
+        ensure!(
+            format == u64::from(FORMAT),
+            "it has format {format}, and this build reads only format {FORMAT}"
+        );
+        let (length, checksum) = (number(10)?, number(16)?);
+        ensure!(
+            body.len() as u64 >= length,
+            "it is truncated, to {} of {length} bytes",
+            body.len()
+        );
+        ensure!(
+            u64::from(crc32fast::hash(body)) == checksum,
+            "it is corrupt: the checksum does not match"
+        );
+        serde_json::from_slice(body)
+            .or_else(|error| bail!("it is corrupt: {}", printable(&error.to_string())))
+    }
+}
+
+fn header(body: &[u8]) -> String {
+    format!(
+        "{MAGIC} {FORMAT} {} {:08x}\n",
+        body.len(),
+        crc32fast::hash(body)
+    )
+}
+
+/// The snapshot's place in the state folder.
+#[derive(Clone)]
+pub struct Store {
+    folder: PathBuf,
+}
+
+impl Store {
+    pub fn new(folder: &Path) -> Self {
+        Self {
+            folder: folder.to_owned(),
+        }
+    }
+
+    /// A snapshot that cannot be used is set aside, with a warning, and never destroyed.
+    pub fn read(&self, node_name: &str) -> Option<Snapshot> {
+        let path = self.folder.join(FILE);
+        let error = match Self::try_read(&path, node_name) {
+            Ok(snapshot) => return snapshot,
+            Err(error) => error,
+        };
+        let seconds = SystemTime::now()
+            .duration_since(UNIX_EPOCH)
+            .unwrap_or_default()
+            .as_secs();
+        let aside = (seconds..)
+            .map(|stamp| self.folder.join(format!("{FILE}.rejected-{stamp}")))
+            .find(|aside| !aside.exists())?;
+        let fate = match fs::rename(&path, &aside) {
+            Ok(()) => format!("set aside as {}", aside.display()),
+            Err(error) => format!("left in place ({error})"),
+        };
+        tracing::warn!(
+            "cannot use the snapshot {}: {error:#}; {fate}",
+            path.display()
+        );
+        None
+    }
+
+    fn try_read(path: &Path, node_name: &str) -> Result<Option<Snapshot>> {
+        let file = match File::open(path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            file => file?,
+        };
+        let size = file.metadata()?.len();
+        ensure!(
+            size <= MAX_BYTES,
+            "it is larger than {} MiB",
+            MAX_BYTES >> 20
+        );
+        let mut bytes = Vec::with_capacity(size as usize);
+        file.take(MAX_BYTES).read_to_end(&mut bytes)?;
+        let snapshot = Snapshot::decode(&bytes)?;
+        ensure!(
+            snapshot.node_name == node_name,
+            "it belongs to the node {}",
+            printable(&snapshot.node_name)
+        );
+        Ok(Some(snapshot))
+    }
+
+    /// Replaces the snapshot in one step. Blocks until the disk has it.
+    pub fn write(&self, body: &[u8]) -> Result<()> {
+        let draft = self.folder.join(DRAFT);
+        let write = || {
+            let mut file = File::options()
+                .write(true)
+                .create(true)
+                .truncate(true)
+                .mode(0o600)
+                .open(&draft)?;
+            file.write_all(header(body).as_bytes())?;
+            file.write_all(body)?;
+            file.sync_all()?;
+            fs::rename(&draft, self.folder.join(FILE))?;
+            File::open(&self.folder)?.sync_all()
+        };
+        write()
+            .inspect_err(|_| _ = fs::remove_file(&draft))
+            .with_context(|| format!("cannot save the snapshot in {}", self.folder.display()))
+    }
+
+    /// Whether a file in the state folder is a snapshot, a draft of one or one set aside.
+    pub fn owns(file_name: &str) -> bool {
+        file_name == FILE || file_name == DRAFT || file_name.starts_with("snapshot.rejected-")
+    }
+}

@@ -1,0 +1,195 @@
+//! The fields of Kubernetes objects that a proxy reads, as JSON and YAML spell them.
+//!
+//! Deserializing into these skips the rest, `managedFields` above all, without building it. Values
+//! are checked in `convert`.
+
+use serde::{Deserialize, Deserializer, de::IgnoredAny};
+
+/// A field that may be missing or `null`.
+fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+    input: D,
+) -> Result<T, D::Error> {
+    Ok(Option::deserialize(input)?.unwrap_or_default())
+}
+
+/// A key whose presence matters and whose value does not.
+fn present<'de, D: Deserializer<'de>>(input: D) -> Result<bool, D::Error> {
+    IgnoredAny::deserialize(input).map(|_| true)
+}
+
+/// Declares structs in which every field may be missing or `null`.
+macro_rules! lenient {
+    ($(struct $name:ident { $($(#[$meta:meta])* $field:ident: $kind:ty,)+ })+) => {$(
+        #[derive(Debug, Default, Deserialize)]
+        #[serde(default, rename_all = "camelCase", expecting = "a mapping")]
+        pub struct $name {
+            $($(#[$meta])* #[serde(deserialize_with = "or_default")] pub $field: $kind,)+
+        }
+    )+};
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, expecting = "a mapping")]
+pub struct Labels {
+    #[serde(
+        rename = "service.kubernetes.io/service-proxy-name",
+        deserialize_with = "present"
+    )]
+    pub other_proxy: bool,
+    #[serde(
+        rename = "service.kubernetes.io/headless",
+        deserialize_with = "present"
+    )]
+    pub headless: bool,
+    #[serde(rename = "kubernetes.io/service-name")]
+    pub service_name: Option<String>,
+    #[serde(rename = "topology.kubernetes.io/zone")]
+    pub zone: Option<String>,
+}
+
+lenient! {
+    struct Metadata {
+        name: String,
+        namespace: String,
+        creation_timestamp: Option<String>,
+        deletion_timestamp: Option<String>,
+        labels: Labels,
+        annotations: Annotations,
+    }
+
+    struct Annotations {
+        // Not a string, because YAML reads an unquoted `off` as false.
+        #[serde(rename = "holdfast.lb/health")]
+        health: serde_json::Value,
+    }
+
+    // Enough of any object to name it and to resume a watch after it.
+    struct Identified {
+        metadata: Identity,
+    }
+
+    struct Identity {
+        name: String,
+        namespace: String,
+        resource_version: String,
+    }
+
+    struct Service {
+        metadata: Metadata,
+        spec: ServiceSpec,
+        status: ServiceStatus,
+    }
+
+    struct ServiceSpec {
+        r#type: String,
+        #[serde(rename = "clusterIP")]
+        cluster_ip: String,
+        #[serde(rename = "clusterIPs")]
+        cluster_ips: Vec<String>,
+        ports: Vec<Port>,
+        #[serde(rename = "externalIPs")]
+        external_ips: Vec<String>,
+        load_balancer_source_ranges: Vec<String>,
+        internal_traffic_policy: String,
+        external_traffic_policy: String,
+        session_affinity: String,
+        session_affinity_config: AffinityConfig,
+        health_check_node_port: u16,
+    }
+
+    struct Port {
+        name: String,
+        protocol: String,
+        port: u16,
+        node_port: u16,
+    }
+
+    struct AffinityConfig {
+        #[serde(rename = "clientIP")]
+        client_ip: ClientIpConfig,
+    }
+
+    struct ClientIpConfig {
+        timeout_seconds: Option<u32>,
+    }
+
+    struct ServiceStatus {
+        load_balancer: LoadBalancer,
+    }
+
+    struct LoadBalancer {
+        ingress: Vec<Ingress>,
+    }
+
+    struct Ingress {
+        ip: String,
+        ip_mode: String,
+    }
+
+    struct Slice {
+        metadata: Metadata,
+        address_type: String,
+        ports: Vec<Port>,
+        endpoints: Vec<Endpoint>,
+    }
+
+    struct Endpoint {
+        addresses: Vec<String>,
+        conditions: Conditions,
+        node_name: String,
+        target_ref: Reference,
+        hints: Hints,
+    }
+
+    struct Conditions {
+        ready: Option<bool>,
+        serving: Option<bool>,
+        terminating: Option<bool>,
+    }
+
+    struct Reference {
+        kind: String,
+    }
+
+    struct Hints {
+        for_nodes: Vec<Named>,
+        for_zones: Vec<Named>,
+    }
+
+    struct Named {
+        name: String,
+    }
+
+    struct Node {
+        metadata: Metadata,
+        spec: NodeSpec,
+        status: NodeStatus,
+    }
+
+    struct NodeSpec {
+        taints: Vec<Taint>,
+    }
+
+    struct Taint {
+        key: String,
+    }
+
+    struct NodeStatus {
+        addresses: Vec<NodeAddress>,
+        daemon_endpoints: DaemonEndpoints,
+    }
+
+    struct NodeAddress {
+        r#type: String,
+        address: String,
+    }
+
+    struct DaemonEndpoints {
+        kubelet_endpoint: DaemonEndpoint,
+    }
+
+    struct DaemonEndpoint {
+        #[serde(rename = "Port")]
+        port: u16,
+    }
+}

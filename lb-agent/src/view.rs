@@ -1,0 +1,232 @@
+//! What the commands print with `-o json`, and what the admin socket carries.
+//!
+//! Scripts read these, so fields are only ever added.
+
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, SocketAddr},
+};
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    datapath::InterfaceStatus,
+    health::Mode,
+    model::{self, FrontendKind, Masquerade, Name, NodeName, Protocol, ServicePort, SocketAddress},
+    routing::Conflict,
+};
+
+/// Declares structs that are written in camel case, like Kubernetes' own.
+macro_rules! views {
+    ($($item:item)+) => {$(
+        #[derive(Clone, Debug, Serialize, Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        $item
+    )+};
+}
+
+views! {
+    pub struct Plan {
+        pub frontends: Vec<Frontend>,
+        pub health_checks: Vec<HealthCheck>,
+        pub unsupported: Vec<Unsupported>,
+        pub conflicts: Vec<Conflict>,
+    }
+
+    pub struct Frontend {
+        pub service: Name,
+        pub kind: FrontendKind,
+        #[serde(flatten)]
+        pub address: SocketAddress,
+        pub masquerade: Masquerade,
+        pub affinity_seconds: Option<u32>,
+        pub source_ranges: Option<Vec<IpNet>>,
+        #[serde(flatten)]
+        pub pool: Pool,
+        /// For this node and its pods, under an external `Local` policy.
+        pub inside: Option<Pool>,
+    }
+
+    pub struct Pool {
+        pub backends: Vec<SocketAddr>,
+        pub action: Action,
+        pub fail_open: bool,
+    }
+
+    pub enum Action {
+        Forward,
+        Refuse,
+        Drop,
+    }
+
+    pub struct HealthCheck {
+        pub service: Name,
+        pub port: u16,
+        pub local_endpoints_v4: Option<usize>,
+        pub local_endpoints_v6: Option<usize>,
+    }
+
+    pub struct Unsupported {
+        pub service: Name,
+        pub port: u16,
+        pub protocol: Protocol,
+    }
+
+    pub struct Backend {
+        #[serde(flatten)]
+        pub address: SocketAddress,
+        pub node: Option<NodeName>,
+        #[serde(flatten)]
+        pub health: Health,
+        pub services: Vec<Name>,
+    }
+
+    pub struct Health {
+        pub state: String,
+        /// Why it is evicted.
+        pub reason: Option<String>,
+        pub evidence: String,
+        pub seconds_in_state: Option<f64>,
+    }
+
+    pub struct Explanation {
+        pub service: Name,
+        pub health_mode: Mode,
+        pub frontends: Vec<Frontend>,
+        pub backends: Vec<ExplainedBackend>,
+        pub problems: Vec<String>,
+    }
+
+    pub struct ExplainedBackend {
+        #[serde(flatten)]
+        pub address: SocketAddress,
+        pub node: Option<NodeName>,
+        /// `ready`, `terminating` (and still serving) or `not_ready`.
+        pub apiserver: String,
+        #[serde(flatten)]
+        pub health: Health,
+        /// The Service's frontends whose slots hold it, as read from the kernel.
+        pub in_maps: Vec<SocketAddress>,
+    }
+
+    pub struct Status {
+        pub version: String,
+        pub node: NodeName,
+        pub ready: bool,
+        pub problems: Vec<String>,
+        pub health_mode: Mode,
+        pub source: Source,
+        pub services: usize,
+        /// By state.
+        pub backends: BTreeMap<String, usize>,
+        pub node_port_addresses: Vec<IpAddr>,
+        pub interfaces: Vec<InterfaceStatus>,
+        pub maps: Vec<MapFill>,
+        pub unsupported: Vec<Unsupported>,
+        pub conflicts: Vec<Conflict>,
+    }
+
+    pub struct Source {
+        pub location: String,
+        /// False while the agent serves from the snapshot or the pinned maps.
+        pub listed: bool,
+        pub seconds_since_contact: Option<f64>,
+        pub error: Option<String>,
+    }
+
+    pub struct MapFill {
+        pub name: String,
+        pub entries: usize,
+        pub capacity: usize,
+    }
+
+    pub struct HealthSwitch {
+        pub mode: Mode,
+        /// What `--health` says, which applies unless the mode was switched.
+        pub configured: Mode,
+        pub switched: bool,
+    }
+
+    pub struct Flow {
+        pub service: Option<Name>,
+        pub protocol: Protocol,
+        pub client: SocketAddr,
+        pub frontend: SocketAddr,
+        pub backend: SocketAddr,
+        pub state: String,
+        pub path: String,
+        pub retries: u8,
+        pub idle_seconds: f64,
+    }
+
+    pub struct Trace {
+        pub time: String,
+        pub service: Option<Name>,
+        pub protocol: Protocol,
+        /// `None` for the node's own sockets.
+        pub client: Option<SocketAddr>,
+        pub frontend: SocketAddr,
+        pub backend: Option<SocketAddr>,
+        pub decision: String,
+        pub dropped: bool,
+    }
+}
+
+impl Frontend {
+    pub fn new(service: &Name, frontend: model::Frontend) -> Self {
+        Self {
+            service: service.clone(),
+            kind: frontend.kind,
+            address: frontend.address,
+            masquerade: frontend.masquerade,
+            affinity_seconds: frontend.affinity.map(|affinity| affinity.seconds),
+            source_ranges: frontend.sources.map(|sources| sources.ranges),
+            pool: frontend.pool.into(),
+            inside: frontend.inside.map(Into::into),
+        }
+    }
+}
+
+impl From<model::Pool> for Pool {
+    fn from(pool: model::Pool) -> Self {
+        let action = match (pool.backends.is_empty(), pool.drop_when_empty) {
+            (false, _) => Action::Forward,
+            (true, false) => Action::Refuse,
+            (true, true) => Action::Drop,
+        };
+        Self {
+            backends: pool
+                .backends
+                .iter()
+                .map(SocketAddress::socket_addr)
+                .collect(),
+            action,
+            fail_open: pool.fail_open,
+        }
+    }
+}
+
+impl Unsupported {
+    pub fn new((service, port): (&Name, &ServicePort)) -> Self {
+        Self {
+            service: service.clone(),
+            port: port.port,
+            protocol: port.protocol,
+        }
+    }
+}
+
+impl std::fmt::Display for Unsupported {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self {
+            service,
+            port,
+            protocol,
+        } = self;
+        write!(
+            f,
+            "Service {service}: port {port}/{protocol} is not served, as {protocol} is unsupported"
+        )
+    }
+}
