@@ -2,7 +2,9 @@
 
 mod cargo;
 mod conda;
+mod debian;
 mod demo;
+mod kubelet;
 mod lab;
 mod setup;
 mod shell;

@@ -2,11 +2,12 @@
 
 use anyhow::Result;
 
-use crate::{shell, system, tools};
+use crate::{kubelet, shell, system, tools};
 
 pub fn run() -> Result<()> {
     tools::rust_source()?;
     prepare_lab()?;
+    kubelet::prepare()?;
     shell::step(format_args!(
         "The tools are in {}",
         tools::cache()?.display()

@@ -75,19 +75,24 @@ pub fn install(packages: &[Package]) -> Result<()> {
         env::consts::ARCH == "x86_64",
         "the lab's tools are pinned for x86-64 only"
     );
-    let links = cache()?.join("bin");
-    fs::create_dir_all(&links).with_context(|| format!("cannot make {}", links.display()))?;
     for package in packages {
         for program in fs::read_dir(fetch(package)?.join("bin"))? {
-            let program = program?;
-            let link = links.join(program.file_name());
-            if fs::read_link(&link).is_ok_and(|target| target != program.path()) {
-                fs::remove_file(&link)?;
-            }
-            if !link.is_symlink() {
-                symlink(program.path(), link)?;
-            }
+            link(&program?.path())?;
         }
+    }
+    Ok(())
+}
+
+/// Puts a program where the lab looks for it.
+pub fn link(program: &Path) -> Result<()> {
+    let links = cache()?.join("bin");
+    fs::create_dir_all(&links).with_context(|| format!("cannot make {}", links.display()))?;
+    let link = links.join(program.file_name().context("a program has a name")?);
+    if fs::read_link(&link).is_ok_and(|target| target != program) {
+        fs::remove_file(&link)?;
+    }
+    if !link.is_symlink() {
+        symlink(program, link)?;
     }
     Ok(())
 }
@@ -121,7 +126,8 @@ fn folder(package: &Package) -> Result<PathBuf> {
     Ok(cache()?.join(format!("{}-{}", package.name, package.version)))
 }
 
-fn fetch(package: &Package) -> Result<PathBuf> {
+/// The folder of a package, which is downloaded if the cache lacks it.
+pub fn fetch(package: &Package) -> Result<PathBuf> {
     let folder = folder(package)?;
     if !folder.exists() {
         shell::step(format_args!(
