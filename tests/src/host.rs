@@ -96,6 +96,11 @@ impl Host {
             .socket(&self.0.netns, domain, kind, protocol)
     }
 
+    /// Runs `work` on a thread in its network namespace, but outside its cgroup.
+    pub fn enter<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        self.0.netns.enter(work)
+    }
+
     /// A command that runs on this host.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = self.0.netns.command(program);
