@@ -48,7 +48,7 @@ pub use lab::{Builder, Lab};
 pub use network::{Addresses, Family, Shape};
 pub use node::{Node, Pod};
 pub use proxy::{Proxy, Xdp};
-pub use system::{Daemon, agent_binary, serve_sockets};
+pub use system::{Daemon, agent_binary, lab_path, output_of, serve_sockets, tool, write_file};
 pub use traffic::{
     Answer, Attempt, Connection, Dial, Failure, Load, Outcome, Protocol, Response, Server, Timeline,
 };

@@ -1,11 +1,14 @@
 //! Holdfast's development commands. Each sets up what it needs.
 
+mod bench;
 mod cargo;
 mod conda;
 mod debian;
 mod demo;
+mod dist;
 mod kubelet;
 mod lab;
+mod old_kernel;
 mod setup;
 mod shell;
 mod system;
@@ -26,6 +29,10 @@ enum Command {
     Demo(demo::Args),
     /// Run the lints, the unit tests and the lab tests
     Test(test::Args),
+    /// Measure Holdfast beside kube-proxy
+    Bench(bench::Args),
+    /// Make the release tarball, the image and the chart in target/dist
+    Dist,
     /// Use the lab that `demo --keep` left running
     #[command(subcommand)]
     Lab(lab::Command),
@@ -36,6 +43,8 @@ fn main() -> ExitCode {
         Command::Setup => setup::run(),
         Command::Demo(args) => demo::run(&args),
         Command::Test(args) => test::run(&args),
+        Command::Bench(args) => bench::run(&args),
+        Command::Dist => dist::run(),
         Command::Lab(command) => lab::run(&command),
     };
     result.map_or_else(

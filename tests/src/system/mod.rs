@@ -9,9 +9,10 @@ mod sockets;
 
 pub(crate) use cgroup::{Cgroup, CgroupTree};
 pub use daemon::Daemon;
-pub(crate) use netns::{Netns, output_of};
-pub use programs::agent_binary;
-pub(crate) use programs::tool;
-pub(crate) use sandbox::{Sandbox, lab_path, write_file};
+pub(crate) use netns::Netns;
+pub use netns::output_of;
+pub use programs::{agent_binary, tool};
+pub(crate) use sandbox::Sandbox;
+pub use sandbox::{lab_path, write_file};
 pub(crate) use sockets::SocketFactory;
 pub use sockets::serve_sockets;

@@ -11,7 +11,7 @@ pub fn agent_binary() -> PathBuf {
 }
 
 /// A pinned program from the tool cache.
-pub(crate) fn tool(name: &str) -> PathBuf {
+pub fn tool(name: &str) -> PathBuf {
     let var = |name| env::var_os(name).map(PathBuf::from);
     let cache = var("HOLDFAST_CACHE")
         .or_else(|| Some(var("XDG_CACHE_HOME")?.join("holdfast")))
