@@ -48,6 +48,13 @@ impl Address {
         a | b | (c ^ MAPPED_PREFIX) == 0
     }
 
+    /// All zeros, which is how a map says "none".
+    #[inline(always)]
+    pub fn is_zero(&self) -> bool {
+        let [a, b, c, d] = *self.words();
+        a | b | c | d == 0
+    }
+
     /// The unspecified address of the same family, which stands for "any address of the node".
     #[inline(always)]
     pub fn wildcard(&self) -> Self {

@@ -58,26 +58,23 @@ pub struct FlowKey<A> {
 }
 
 impl<A: Family> FlowKey<A> {
-    /// The key under which answers to `sent` arrive at `hook`.
-    #[inline(always)]
-    pub fn answering(sent: &Tuple<A>, protocol: u8, hook: u8) -> Self {
-        Self {
-            tuple: sent.reversed(),
-            protocol,
-            hook,
-            spare: 0,
-        }
-    }
-
     /// The key of the other half of `flow`, which is stored under this key.
     #[inline(always)]
     pub fn partner(&self, flow: &Flow<A>) -> Self {
-        let hook = if flow.is(FlowFlags::DIRECT) {
+        Self {
+            tuple: flow.to.reversed(),
+            hook: self.partner_hook(flow),
+            ..*self
+        }
+    }
+
+    #[inline(always)]
+    pub fn partner_hook(&self, flow: &Flow<A>) -> u8 {
+        if flow.is(FlowFlags::DIRECT) {
             Hook::INGRESS
         } else {
             self.hook ^ 1
-        };
-        Self::answering(&flow.to, self.protocol, hook)
+        }
     }
 }
 

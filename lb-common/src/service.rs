@@ -93,12 +93,17 @@ impl Backend {
 
 /// Key of `lb_members`, which tells whether a remembered backend still serves a frontend. Only
 /// frontends that remember backends have entries: those for UDP and those with affinity. The value
-/// is the backend's slot.
+/// is the backend's slot, or [`MemberKey::NO_SLOT`].
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
 pub struct MemberKey {
     pub frontend: FrontendKey,
     pub backend: Backend,
+}
+
+impl MemberKey {
+    /// The backend gets no new flows, but keeps the UDP flows that it has.
+    pub const NO_SLOT: u32 = u32::MAX;
 }
 
 /// Key of `lb_sources`, a prefix trie, after its prefix length.

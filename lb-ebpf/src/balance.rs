@@ -1,16 +1,16 @@
 //! Where a packet enters the node bound for a frontend: gives its flow a backend.
 
 use lb_common::{
-    Address, Backend, Counter, Flow, FlowFlags, FlowKey, Frontend, Interface, Masquerade,
-    NodePorts, Role, State,
+    Address, Backend, Counter, Flow, FlowFlags, FlowKey, Frontend, Masquerade, NodePorts, Role,
+    Tuple,
 };
 
 use crate::{
     flows,
-    maps::{self, INTERFACES, Ip, Scratch, Table},
+    maps::{self, INTERFACES, Ip, Scratch, Table, copy},
     packet::Packet,
     parse::Header,
-    pipeline::Visit,
+    pipeline::{Step, Visit},
     report, route,
     select::{self, Choice},
     traffic,
@@ -23,8 +23,8 @@ const RETRY_STRIDE: u32 = u32::MAX / 3;
 /// What became of a packet at ingress.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Entry {
-    /// `Scratch::flow` is its new flow.
-    Opened,
+    /// It is to have a new flow, by `Scratch::choice` and `Scratch::selection`.
+    Selected,
     /// It stays with the flow it had.
     Kept,
     NoFrontend,
@@ -33,106 +33,119 @@ pub enum Entry {
     Denied,
 }
 
-/// Opens a flow for the packet, or reconsiders its `current` one: an unanswered TCP flow whose SYN
-/// came again, or a UDP flow whose frontend may have changed.
+/// What governs a new flow, besides its backend.
+#[repr(C)]
+pub struct Selection {
+    pub decision: Counter,
+    retries: u8,
+    masquerades: bool,
+    has_fallback: bool,
+}
+
+/// Selects a backend for the packet, or reconsiders its `current` flow: an unanswered TCP flow
+/// whose SYN came again, or a UDP flow whose frontend may have changed.
 #[inline(never)]
 pub fn enter<P: Packet, A: Ip>(
     visit: &Visit<P, A>,
     current: Option<&mut Flow<A>>,
     scratch: &mut Scratch<A>,
 ) -> Entry {
-    let key = &visit.header.key;
-    let choice = &mut scratch.choice;
-    choice.member.backend = destination(&key.tuple, key.protocol);
-    let Some(frontend) = select::frontend(
-        &choice.member.backend,
-        NodePorts::ANYONE,
-        &mut choice.member.frontend,
-    ) else {
+    let (header, key) = (visit.header, &visit.header.key);
+    let Scratch {
+        choice, selection, ..
+    } = scratch;
+    let Some(frontend) = find_frontend(&key.tuple, key.protocol, choice) else {
         return without_frontend(visit, current);
     };
-    let (Some(state), Some(interface)) = (maps::state(), INTERFACES.find(&visit.packet.ifindex()))
-    else {
-        return Entry::LeftToTc;
-    };
-    choice.client = key.tuple.source.widen();
+    copy(&mut choice.client, &key.tuple.source.widen());
     if frontend.source_ranges != 0
         && !maps::is_source_admitted(&choice.member.frontend, &choice.client)
     {
         return deny(Counter::DropSourceRange, key);
     }
-    let is_pod = is_pod::<A>(state, interface, &choice.client);
-    let frontend = if is_pod && interface.role == Role::POD {
+    let origin = origin::<A>(visit.packet.ifindex(), &choice.client);
+    let frontend = if origin == Origin::LocalPod {
         select::for_inside(frontend, &mut choice.member.frontend)
     } else {
         frontend
     };
-    let selection = Selection {
-        state,
-        interface,
-        frontend,
-        is_pod,
-    };
+    selection.masquerades = frontend.masquerade == Masquerade::ALWAYS
+        || (frontend.masquerade == Masquerade::OFF_CLUSTER && origin == Origin::Outside);
+    (selection.decision, selection.retries) = (Counter::Selected, 0);
 
-    let mut decision = Counter::Selected;
-    let mut retries = 0;
-    let found = match current {
-        None => select::backend(choice, frontend, hash(&visit.header, state), visit.now),
-        Some(flow) if visit.header.is_tcp() => {
-            if !should_retry(visit, &selection, flow, choice) {
+    if let Some(flow) = current {
+        if header.is_tcp() {
+            if !should_retry(visit, frontend, flow, choice) {
                 return Entry::Kept;
             }
-            (decision, retries) = (Counter::Retried, flow.retries + 1);
-            flows::remove_with_masquerade(key, flow);
-            true
-        }
-        Some(flow) => {
-            choice.member.backend = destination(&flow.to, key.protocol);
+            (selection.decision, selection.retries) = (Counter::Retried, flow.retries + 1);
+        } else {
+            choose_as_before(choice, flow);
             if flow.is(FlowFlags::SERVICE) && select::still_serves(choice) {
                 return Entry::Kept;
             }
             if P::IS_XDP {
                 return Entry::LeftToTc;
             }
-            decision = Counter::Moved;
-            flows::remove_with_masquerade(key, flow);
-            select::backend(choice, frontend, hash(&visit.header, state), visit.now)
+            selection.decision = Counter::Moved;
         }
-    };
-    if !found && frontend.drop_when_empty != 0 {
-        return deny(Counter::DropNoLocalBackend, key);
+        flows::remove_masquerade(key, flow);
+        flows::remove(key, flow);
     }
-    flows::draft(scratch, &visit.header, visit.now, visit.epoch);
-    scratch.flow.retries = retries;
-    open(
-        visit,
-        &selection,
-        if found { decision } else { Counter::Refused },
-        scratch,
+    if selection.decision != Counter::Retried
+        && !select::backend(choice, frontend, hash(header), visit.now)
+    {
+        if frontend.drop_when_empty != 0 {
+            return deny(Counter::DropNoLocalBackend, key);
+        }
+        selection.decision = Counter::Refused;
+    }
+    selection.has_fallback = allows_retry(header, frontend)
+        && frontend.affinity_seconds == 0
+        && frontend.fail_open == 0
+        && selection.retries < MAX_RETRIES
+        && u32::from(selection.retries) + 1 < frontend.backends;
+    Entry::Selected
+}
+
+/// The frontend that `tuple` is bound for.
+#[inline(never)]
+pub fn find_frontend<A: Ip>(
+    tuple: &Tuple<A>,
+    protocol: u8,
+    choice: &mut Choice,
+) -> Option<&'static Frontend> {
+    choice.member.backend = destination(tuple, protocol);
+    select::frontend(
+        &choice.member.backend,
+        NodePorts::ANYONE,
+        &mut choice.member.frontend,
     )
 }
 
-/// The settings that govern a new flow.
-struct Selection {
-    state: &'static State,
-    interface: &'static Interface,
-    frontend: &'static Frontend,
-    is_pod: bool,
+#[inline(always)]
+fn choose_as_before<A: Ip>(choice: &mut Choice, flow: &Flow<A>) {
+    copy(
+        &mut choice.member.backend.address,
+        &flow.to.destination.widen(),
+    );
+    choice.member.backend.port = flow.to.ports.destination;
 }
 
-impl Selection {
-    /// A SYN with data may have been acted on already, so it is never sent to a second backend.
-    #[inline(always)]
-    fn allows_retry<A: Ip>(&self, header: &Header<A>) -> bool {
-        self.state.retry & self.frontend.retry != 0 && header.is_tcp() && !header.has_tcp_payload()
-    }
+/// A SYN with data may have been acted on already, so it is never sent to a second backend.
+#[inline(always)]
+fn allows_retry<A: Ip>(header: &Header<A>, frontend: &Frontend) -> bool {
+    header.is_tcp()
+        && !header.has_tcp_payload()
+        && maps::state().is_some_and(|state| state.retry & frontend.retry != 0)
 }
 
 #[inline(always)]
 fn without_frontend<P: Packet, A: Ip>(visit: &Visit<P, A>, current: Option<&mut Flow<A>>) -> Entry {
     match current {
         Some(flow) if flow.is(FlowFlags::SERVICE) && !visit.header.is_tcp() => {
-            flows::remove_with_masquerade(&visit.header.key, flow);
+            flows::remove_masquerade(&visit.header.key, flow);
+            flows::remove(&visit.header.key, flow);
             Entry::NoFrontend
         }
         Some(_) => Entry::Kept,
@@ -141,33 +154,35 @@ fn without_frontend<P: Packet, A: Ip>(visit: &Visit<P, A>, current: Option<&mut 
 }
 
 /// Whether an unanswered flow should start over, with the backend that this leaves in `choice`.
-#[inline(never)]
+#[inline(always)]
 fn should_retry<P: Packet, A: Ip>(
     visit: &Visit<P, A>,
-    selection: &Selection,
+    frontend: &Frontend,
     flow: &mut Flow<A>,
     choice: &mut Choice,
 ) -> bool {
-    let (header, frontend) = (&visit.header, selection.frontend);
-    let failed = destination(&flow.to, header.key.protocol);
+    let header = visit.header;
+    // XDP leaves repeated SYNs to TC.
+    if P::IS_XDP {
+        return false;
+    }
     if flow.retries < MAX_RETRIES {
         if flow.is(FlowFlags::CLASHED) {
             // The backend is fine; only the source port must change.
-            choice.member.backend = failed;
+            choose_as_before(choice, flow);
             return true;
         }
         traffic::unanswered(&header.key, flow, visit.now);
-        if selection.allows_retry(header) {
-            let hash = hash(header, selection.state)
-                .wrapping_add(RETRY_STRIDE * u32::from(flow.retries + 1));
-            // Half the range further on is another slot, however short the list has become.
-            for hash in [hash, hash ^ (1 << 31)] {
-                if select::backend(choice, frontend, hash, visit.now)
-                    && choice.member.backend != failed
-                {
-                    return true;
-                }
-            }
+        let hash = hash(header).wrapping_add(RETRY_STRIDE * u32::from(flow.retries + 1));
+        let mut finds_another = |hash| {
+            select::backend(choice, frontend, hash, visit.now)
+                && !is_backend_of(flow, &choice.member.backend)
+        };
+        // Half the range further on is another slot, however short the list has become.
+        if allows_retry(header, frontend)
+            && (finds_another(hash) || finds_another(hash ^ (1 << 31)))
+        {
+            return true;
         }
     }
     // Nowhere else to go, so the next refusal must reach the client.
@@ -177,72 +192,69 @@ fn should_retry<P: Packet, A: Ip>(
     false
 }
 
-/// Decides how the drafted flow travels, once and for all, and stores it.
 #[inline(never)]
-fn open<P: Packet, A: Ip>(
-    visit: &Visit<P, A>,
-    selection: &Selection,
-    decision: Counter,
-    scratch: &mut Scratch<A>,
-) -> Entry {
+fn is_backend_of<A: Ip>(flow: &Flow<A>, backend: &Backend) -> bool {
+    flow.to.ports.destination == backend.port && flow.to.destination == A::narrow(&backend.address)
+}
+
+/// Drafts the flow to the selected backend, and decides once and for all how it travels.
+#[inline(never)]
+pub fn draft<P: Packet, A: Ip>(visit: &Visit<P, A>, scratch: &mut Scratch<A>) -> Step {
     let key = &visit.header.key;
-    let Selection {
-        state,
-        interface,
-        frontend,
-        is_pod,
-    } = *selection;
-    let backend = &mut scratch.choice.member.backend;
-    let mut flags = FlowFlags::SERVICE;
-    if decision == Counter::Refused {
+    let Some(interface) = INTERFACES.find(&visit.packet.ifindex()) else {
+        return Step::Pass;
+    };
+    flows::draft(visit, scratch);
+    let Scratch {
+        flow,
+        choice,
+        selection,
+        ..
+    } = scratch;
+    let (address, port) = match selection.decision {
         // Nothing can listen on port 0, so the node's stack refuses for us.
-        *backend = Backend::new(interface.addresses[A::INDEX], 0, key.protocol);
-        if backend.address == bytemuck::Zeroable::zeroed() {
-            return deny(Counter::DropNoAddress, key);
-        }
+        Counter::Refused => (&interface.addresses[A::INDEX], 0),
+        _ => (&choice.member.backend.address, choice.member.backend.port),
+    };
+    if address.is_zero() {
+        report::request(Counter::DropNoAddress, key, None);
+        return Step::Drop;
     }
-    scratch.flow.to.destination = A::narrow(&backend.address);
-    scratch.flow.to.ports.destination = backend.port;
+    copy(&mut flow.to.destination, &A::narrow(address));
+    flow.to.ports.destination = port;
+    flow.retries = selection.retries;
 
-    let is_own_backend = scratch.flow.to.destination == key.tuple.source;
-    let masquerades = frontend.masquerade == Masquerade::ALWAYS
-        || (frontend.masquerade == Masquerade::OFF_CLUSTER && !is_pod)
-        || is_own_backend;
-    if is_own_backend && interface.role == Role::POD {
+    let is_own_backend = flow.to.destination == key.tuple.source;
+    let path = if is_own_backend && interface.role == Role::POD {
+        copy(&mut flow.to.source, &key.tuple.destination);
         route::hairpin(visit.packet, scratch);
-        scratch.flow.to.source = key.tuple.destination;
-        flags = flags | FlowFlags::DIRECT | FlowFlags::HAIRPIN;
-    } else if masquerades && decision != Counter::Refused {
-        let is_direct = state.direct != 0 && route::plan_direct(visit, interface, scratch);
-        flags = flags
-            | if is_direct {
-                FlowFlags::DIRECT
-            } else {
-                FlowFlags::MASQUERADE
-            };
-    }
-    let retries = scratch.flow.retries;
-    let has_fallback = selection.allows_retry(&visit.header)
-        && frontend.affinity_seconds == 0
-        && frontend.fail_open == 0
-        && retries < MAX_RETRIES
-        && u32::from(retries) + 1 < frontend.backends;
-    scratch.flow.set(flags, true);
-    scratch
-        .reply
-        .set(flags | FlowFlags::HAS_FALLBACK.when(has_fallback), true);
-    if !route::can_send(visit.packet, &scratch.flow) {
-        return Entry::LeftToTc;
-    }
-
+        FlowFlags::DIRECT | FlowFlags::HAIRPIN
+    } else if port == 0 || !(selection.masquerades || is_own_backend) {
+        FlowFlags::NONE
+    } else if route::plan_direct(visit, interface, scratch) {
+        FlowFlags::DIRECT
+    } else {
+        FlowFlags::MASQUERADE
+    };
+    let Scratch {
+        flow,
+        reply,
+        selection,
+        keep_port,
+        ..
+    } = scratch;
+    flow.set(FlowFlags::SERVICE | path, true);
+    reply.set(
+        FlowFlags::SERVICE | path | FlowFlags::HAS_FALLBACK.when(selection.has_fallback),
+        true,
+    );
     // After a retry the old backend may yet answer, and must not find the new flow.
-    let keep_port = retries == 0 && !scratch.flow.is(FlowFlags::DIRECT);
-    if !flows::claim(key, scratch, keep_port) {
-        return deny(Counter::DropPortsExhausted, key);
+    *keep_port = flow.retries == 0 && !flow.is(FlowFlags::DIRECT);
+    if route::can_send(visit.packet, flow) {
+        Step::Translate
+    } else {
+        Step::Pass
     }
-    traffic::asked(key, &scratch.flow, visit.now);
-    report::request(decision, key, Some(&scratch.flow));
-    Entry::Opened
 }
 
 #[inline(always)]
@@ -251,21 +263,36 @@ fn deny<A: Ip>(reason: Counter, key: &FlowKey<A>) -> Entry {
     Entry::Denied
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Origin {
+    LocalPod,
+    RemotePod,
+    Outside,
+}
+
 /// Pods are told by their address, or without a cluster CIDR by their interface.
-#[inline(always)]
-fn is_pod<A: Ip>(state: &State, interface: &Interface, client: &Address) -> bool {
-    let mask = &state.pod_masks[A::INDEX];
-    if mask.words()[0] == 0 {
-        interface.role == Role::POD
-    } else {
-        client.is_within(&state.pod_networks[A::INDEX], mask)
+#[inline(never)]
+fn origin<A: Ip>(ifindex: u32, client: &Address) -> Origin {
+    let is_on_pod_link = INTERFACES
+        .find(&ifindex)
+        .is_some_and(|interface| interface.role == Role::POD);
+    let is_pod = match maps::state() {
+        Some(state) if state.pod_masks[A::INDEX].words()[0] != 0 => {
+            client.is_within(&state.pod_networks[A::INDEX], &state.pod_masks[A::INDEX])
+        }
+        _ => is_on_pod_link,
+    };
+    match (is_pod, is_on_pod_link) {
+        (true, true) => Origin::LocalPod,
+        (true, false) => Origin::RemotePod,
+        (false, _) => Origin::Outside,
     }
 }
 
 /// The same for XDP and TC, and for a SYN and its retransmissions, but not for the next connection
 /// from the same port.
-#[inline(always)]
-fn hash<A: Ip>(header: &Header<A>, state: &State) -> u32 {
+#[inline(never)]
+fn hash<A: Ip>(header: &Header<A>) -> u32 {
     /// 2⁶⁴ over the golden ratio.
     const MULTIPLIER: u64 = 0x9e37_79b9_7f4a_7c15;
     let mix = |state: u64, input: u64| {
@@ -274,12 +301,15 @@ fn hash<A: Ip>(header: &Header<A>, state: &State) -> u32 {
     };
     let tuple = &header.key.tuple;
     let ports = bytemuck::cast::<_, u32>(tuple.ports);
-    let hash = mix(state.seed.into(), tuple.source.word_sum());
+    let hash = mix(
+        maps::state().map_or(0, |state| state.seed).into(),
+        tuple.source.word_sum(),
+    );
     let hash = mix(hash, u64::from(ports) << 32 | u64::from(header.sequence));
     mix(hash, tuple.destination.word_sum()) as u32
 }
 
 #[inline(always)]
-pub fn destination<A: Ip>(tuple: &lb_common::Tuple<A>, protocol: u8) -> Backend {
+pub fn destination<A: Ip>(tuple: &Tuple<A>, protocol: u8) -> Backend {
     Backend::new(tuple.destination.widen(), tuple.ports.destination, protocol)
 }

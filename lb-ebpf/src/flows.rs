@@ -5,12 +5,13 @@
 //! is left to age out, and a closing flow is written back before it is deleted, so a packet on
 //! another CPU finds the flow at every moment.
 
+use bytemuck::Zeroable;
 use lb_common::{Counter, Flow, FlowFlags, FlowKey, Hook, Phase, Ticks, Tuple};
 
 use crate::{
-    maps::{self, Ip, Scratch, Table},
+    maps::{self, Ip, Scratch, Table, copy},
     packet::random,
-    parse::Header,
+    pipeline::Visit,
 };
 
 /// Source ports that we hand out end below the NodePort and ephemeral ranges, which makes clashes
@@ -35,9 +36,23 @@ pub fn partner<A: Ip>(key: &FlowKey<A>, flow: &Flow<A>) -> Option<&'static mut F
     find(&key.partner(flow)).filter(|partner| leads_back(partner, &key.tuple))
 }
 
-#[inline(always)]
+#[inline(never)]
 fn leads_back<A: Ip>(partner: &Flow<A>, tuple: &Tuple<A>) -> bool {
     partner.to.reversed() == *tuple
+}
+
+/// Sets `key` to that under which answers to `sent` arrive at `hook`.
+#[inline(always)]
+pub fn answering<A: Ip>(key: &mut FlowKey<A>, sent: &Tuple<A>, protocol: u8, hook: u8) {
+    reverse(&mut key.tuple, sent);
+    (key.protocol, key.hook, key.spare) = (protocol, hook, 0);
+}
+
+#[inline(always)]
+pub fn reverse<A: Ip>(to: &mut Tuple<A>, from: &Tuple<A>) {
+    copy(&mut to.source, &from.destination);
+    copy(&mut to.destination, &from.source);
+    to.ports = from.reversed().ports;
 }
 
 #[inline(always)]
@@ -55,9 +70,9 @@ pub fn remove<A: Ip>(key: &FlowKey<A>, flow: &Flow<A>) {
     remove_half(key);
 }
 
-/// Removes a Service flow, given its request half, and the flow that masquerades it.
+/// Removes the flow that masquerades a Service flow, given that one's request half.
 #[inline(never)]
-pub fn remove_with_masquerade<A: Ip>(key: &FlowKey<A>, flow: &Flow<A>) {
+pub fn remove_masquerade<A: Ip>(key: &FlowKey<A>, flow: &Flow<A>) {
     if flow.is(FlowFlags::MASQUERADE) {
         let leaving = FlowKey {
             tuple: flow.to,
@@ -68,7 +83,6 @@ pub fn remove_with_masquerade<A: Ip>(key: &FlowKey<A>, flow: &Flow<A>) {
             remove(&leaving, masquerade);
         }
     }
-    remove(key, flow);
 }
 
 /// Copies both halves to where floods cannot reach. If there is no room, both stay where they are.
@@ -96,7 +110,7 @@ pub fn close<A: Ip>(key: &FlowKey<A>, flow: &mut Flow<A>, partner: Option<&mut F
 fn close_half<A: Ip>(key: &FlowKey<A>, flow: &mut Flow<A>) {
     flow.phase = Phase::CLOSED;
     match A::recent().find(key) {
-        Some(copy) => *copy = *flow,
+        Some(stale) => copy(stale, flow),
         None => _ = A::recent().put(key, flow),
     }
     A::established().delete(key);
@@ -133,21 +147,19 @@ pub fn holder<A: Ip>(key: &FlowKey<A>, now: Ticks) -> Holder {
 }
 
 /// Starts both halves of a flow in `scratch`, as one that changes nothing.
-#[inline(always)]
-pub fn draft<A: Ip>(scratch: &mut Scratch<A>, header: &Header<A>, now: Ticks, epoch: u32) {
-    scratch.flow = Flow {
-        to: header.key.tuple,
-        seen_at: now,
-        opened_at: now,
-        checked: epoch,
-        isn: header.sequence,
-        ..bytemuck::Zeroable::zeroed()
-    };
-    scratch.reply = Flow {
-        to: header.key.tuple.reversed(),
-        flags: FlowFlags::REPLY,
-        ..scratch.flow
-    };
+#[inline(never)]
+pub fn draft<P, A: Ip>(visit: &Visit<P, A>, scratch: &mut Scratch<A>) {
+    let Scratch { flow, reply, .. } = scratch;
+    for (half, flags) in [
+        (&mut *flow, FlowFlags::NONE),
+        (&mut *reply, FlowFlags::REPLY),
+    ] {
+        (half.flags, half.phase, half.retries) = (flags, Phase::OPENING, 0);
+        (half.seen_at, half.opened_at, half.checked) = (visit.now, visit.now, visit.epoch);
+        (half.isn, half.next_hop, half.spare) = (visit.header.sequence, Zeroable::zeroed(), [0; 2]);
+    }
+    copy(&mut flow.to, &visit.header.key.tuple);
+    reverse(&mut reply.to, &visit.header.key.tuple);
 }
 
 /// Stores the drafted flow under `key`, with a source port that no other flow's replies use.
@@ -155,26 +167,32 @@ pub fn draft<A: Ip>(scratch: &mut Scratch<A>, header: &Header<A>, now: Ticks, ep
 ///
 /// On success `scratch.flow` is the flow in the table, which is another CPU's if that was faster.
 #[inline(never)]
-pub fn claim<A: Ip>(key: &FlowKey<A>, scratch: &mut Scratch<A>, keep_port: bool) -> bool {
-    let privileged = key.tuple.ports.source < UNPRIVILEGED_PORTS;
-    let (start, end) = if privileged {
-        (PRIVILEGED_PORTS, UNPRIVILEGED_PORTS)
-    } else {
-        (UNPRIVILEGED_PORTS, PORTS_END)
-    };
+pub fn claim<A: Ip>(key: &FlowKey<A>, scratch: &mut Scratch<A>) -> bool {
     for attempt in 0..CLAIM_ATTEMPTS {
-        if attempt > 0 || !keep_port {
-            scratch.flow.to.ports.source = start + (random() % u32::from(end - start)) as u16;
-        }
-        scratch.reply_key = key.partner(&scratch.flow);
+        propose(key, scratch, attempt == 0 && scratch.keep_port);
         if claim_reply_key(key, scratch, attempt >= ATTEMPTS_BEFORE_REUSE) {
-            if keep_port && attempt > 0 {
-                maps::count(Counter::PortClash);
-            }
             return publish(key, scratch);
         }
     }
     false
+}
+
+/// Gives the drafted flow a source port to try, and sets the key that its replies would have.
+#[inline(never)]
+fn propose<A: Ip>(key: &FlowKey<A>, scratch: &mut Scratch<A>, keep_port: bool) {
+    let Scratch {
+        flow, reply_key, ..
+    } = scratch;
+    if !keep_port {
+        let privileged = key.tuple.ports.source < UNPRIVILEGED_PORTS;
+        let (start, end) = if privileged {
+            (PRIVILEGED_PORTS, UNPRIVILEGED_PORTS)
+        } else {
+            (UNPRIVILEGED_PORTS, PORTS_END)
+        };
+        flow.to.ports.source = start + (random() % u32::from(end - start)) as u16;
+    }
+    answering(reply_key, &flow.to, key.protocol, key.partner_hook(flow));
 }
 
 #[inline(always)]
@@ -197,17 +215,26 @@ fn claim_reply_key<A: Ip>(key: &FlowKey<A>, scratch: &mut Scratch<A>, reuse_clos
     A::recent().put_new(reply_key, reply)
 }
 
-#[inline(always)]
+#[inline(never)]
 fn publish<A: Ip>(key: &FlowKey<A>, scratch: &mut Scratch<A>) -> bool {
-    if A::recent().put_new(key, &scratch.flow) {
+    let Scratch {
+        flow,
+        reply_key,
+        keep_port,
+        ..
+    } = scratch;
+    if *keep_port && flow.to.ports.source != key.tuple.ports.source {
+        maps::count(Counter::PortClash);
+    }
+    if A::recent().put_new(key, flow) {
         return true;
     }
     let Some(winner) = A::recent().find(key) else {
         return false;
     };
-    if winner.to != scratch.flow.to {
-        A::recent().delete(&scratch.reply_key);
+    if !leads_back(winner, &reply_key.tuple) {
+        A::recent().delete(reply_key);
     }
-    scratch.flow = *winner;
+    copy(flow, winner);
     true
 }

@@ -8,7 +8,7 @@ use crate::{
     nat,
     packet::{Packet, Verdict},
     parse::Header,
-    pipeline::{Visit, drop_as},
+    pipeline::drop_as,
     route,
 };
 
@@ -19,8 +19,7 @@ pub fn remember<A: Ip>(first: &Header<A>) {
 }
 
 #[inline(never)]
-pub fn follow_first<P: Packet, A: Ip>(visit: &mut Visit<P, A>) -> Verdict {
-    let Visit { header, packet, .. } = visit;
+pub fn follow_first<P: Packet, A: Ip>(packet: &P, header: &mut Header<A>) -> Verdict {
     if !matches!(header.key.protocol, protocol::TCP | protocol::UDP) {
         return Verdict::Pass;
     }
@@ -31,8 +30,8 @@ pub fn follow_first<P: Packet, A: Ip>(visit: &mut Visit<P, A>) -> Verdict {
     let Some(flow) = flows::find(&header.key) else {
         return Verdict::Pass;
     };
-    match nat::rewrite_addresses(*packet, &header.key.tuple, &flow.to) {
-        Some(_) => route::send(*packet, header, flow),
+    match nat::rewrite_addresses(packet, &header.key.tuple, &flow.to) {
+        Some(_) => route::send(packet, header, flow),
         None => drop_as(Counter::DropRewrite),
     }
 }

@@ -2,15 +2,15 @@
 //! way, quote included, or path MTU discovery and refusals would not reach the sender.
 
 use bytemuck::{Pod, Zeroable};
-use lb_common::{Counter, Delta, Flow, FlowFlags, FlowKey, Phase, Ports, Tuple, protocol};
+use lb_common::{Counter, Delta, Flow, FlowFlags, Phase, Ports, Tuple, protocol};
 
 use crate::{
     flows, lifecycle,
-    maps::{self, Ip},
+    maps::{self, Ip, Scratch, copy},
     nat,
     packet::{Packet, Verdict},
     parse::{Header, Part, swap_order},
-    pipeline::{Visit, drop_as},
+    pipeline::drop_as,
     route, traffic,
 };
 
@@ -75,17 +75,31 @@ fn classify<A: Ip>(icmp: &IcmpHeader) -> Option<Error> {
 }
 
 #[inline(never)]
-pub fn translate<P: Packet, A: Ip>(visit: &Visit<P, A>) -> Verdict {
-    inspect(visit.packet, &visit.header).unwrap_or(Verdict::Pass)
+pub fn translate<P: Packet, A: Ip>(
+    packet: &P,
+    header: &Header<A>,
+    scratch: &mut Scratch<A>,
+) -> Verdict {
+    inspect(packet, header, scratch).unwrap_or(Verdict::Pass)
 }
 
 #[inline(always)]
-fn inspect<P: Packet, A: Ip>(packet: &P, outer: &Header<A>) -> Option<Verdict> {
+fn inspect<P: Packet, A: Ip>(
+    packet: &P,
+    outer: &Header<A>,
+    scratch: &mut Scratch<A>,
+) -> Option<Verdict> {
     if outer.part != Part::Whole {
         return None;
     }
     let error = classify::<A>(&packet.read(outer.transport::<P>())?)?;
-    let mut quoted = Header::<A>::zeroed();
+    let Scratch {
+        quoted,
+        reply_key: key,
+        reply,
+        ..
+    } = scratch;
+    quoted.part = Part::Whole;
     quoted.read_network(packet, quote_offset::<P, A>(outer))?;
     // An error goes to whoever sent the quoted packet.
     if !matches!(quoted.key.protocol, protocol::TCP | protocol::UDP)
@@ -97,8 +111,7 @@ fn inspect<P: Packet, A: Ip>(packet: &P, outer: &Header<A>) -> Option<Verdict> {
     let transport: QuotedTransport = packet.read(quoted.transport::<P>())?;
     quoted.key.tuple.ports = swap_order(transport.ports);
 
-    let key = &mut A::scratch()?.reply_key;
-    *key = FlowKey::answering(&quoted.key.tuple, quoted.key.protocol, outer.key.hook);
+    flows::answering(key, &quoted.key.tuple, quoted.key.protocol, outer.key.hook);
     let flow = flows::find(key)?;
     if flow.is(FlowFlags::REPLY) {
         if quoted.is_tcp() && flow.phase == Phase::OPENING {
@@ -119,7 +132,23 @@ fn inspect<P: Packet, A: Ip>(packet: &P, outer: &Header<A>) -> Option<Verdict> {
             traffic::refused(key, flow, maps::now());
         }
     }
-    if !rewrite(packet, outer, &quoted, flow) {
+    let (to, mut body) = (&mut reply.to, Delta::NONE);
+    flows::reverse(to, &flow.to);
+    let is_quote_rewritten =
+        rewrite_quote(packet, quote_offset::<P, A>(outer), quoted, to, &mut body);
+    // Where the flow hides an address, the error takes the flow's source too: its own may be that
+    // very address, or one that the receiver has no route to.
+    let hides_source = flow.to.source != key.tuple.source;
+    copy(
+        &mut to.source,
+        if hides_source {
+            &flow.to.source
+        } else {
+            &outer.key.tuple.source
+        },
+    );
+    copy(&mut to.destination, &flow.to.destination);
+    if !(is_quote_rewritten && rewrite_outer(packet, outer, body, to)) {
         return Some(drop_as(Counter::DropRewrite));
     }
     Some(route::send(packet, outer, flow))
@@ -130,63 +159,56 @@ fn quote_offset<P: Packet, A: Ip>(outer: &Header<A>) -> u32 {
     outer.transport::<P>() + size_of::<IcmpHeader>() as u32
 }
 
+/// `body` is the change that has been made to the quote.
 #[inline(never)]
-fn rewrite<P: Packet, A: Ip>(
+fn rewrite_outer<P: Packet, A: Ip>(
     packet: &P,
     outer: &Header<A>,
-    quoted: &Header<A>,
-    flow: &Flow<A>,
+    body: Delta,
+    to: &Tuple<A>,
 ) -> bool {
-    let rewrite = || {
-        let to = &mut A::scratch()?.reply.to;
-        *to = flow.to.reversed();
-        let body = rewrite_quote(packet, quote_offset::<P, A>(outer), quoted, to)?;
-        // Where the flow hides an address, the error takes the flow's source too: its own may be
-        // that very address, or one that the receiver has no route to.
-        let hides_source = flow.to.source != quoted.key.tuple.destination;
-        to.source = if hides_source {
-            flow.to.source
-        } else {
-            outer.key.tuple.source
-        };
-        to.destination = flow.to.destination;
-        let addresses = nat::rewrite_addresses(packet, &outer.key.tuple, to)?;
+    nat::rewrite_addresses(packet, &outer.key.tuple, to).is_some_and(|addresses| {
         let pseudo = if A::IS_V6 { addresses } else { Delta::NONE };
-        packet.update_checksum(outer.transport::<P>() + ICMP_CHECKSUM, pseudo, body, false)
-    };
-    rewrite().is_some()
+        packet
+            .update_checksum(outer.transport::<P>() + ICMP_CHECKSUM, pseudo, body, false)
+            .is_some()
+    })
 }
 
-/// Returns the change to the ICMP message's bytes.
-#[inline(always)]
+/// Sets `change` to the change in the ICMP message's bytes.
+#[inline(never)]
 fn rewrite_quote<P: Packet, A: Ip>(
     packet: &P,
     start: u32,
     quoted: &Header<A>,
     to: &Tuple<A>,
-) -> Option<Delta> {
+    change: &mut Delta,
+) -> bool {
     let from = &quoted.key.tuple;
-    let addresses = nat::write_addresses(packet, start, from, to)?;
-    let tuple =
-        addresses + nat::write_ports(packet, quoted.transport::<P>(), from.ports, to.ports)?;
     let replace = |offset: u32, old: u16, new: u16| {
         packet
             .write(offset, &new)
             .map(|()| Delta::between(old.into(), new.into()))
     };
-    let mut total = tuple;
-    if !A::IS_V6 {
-        let old = packet.read(start + QUOTED_IPV4_CHECKSUM)?;
-        total = total + replace(start + QUOTED_IPV4_CHECKSUM, old, addresses.apply(old))?;
-    }
-    // A short quote ends before TCP's checksum.
-    if let Some(old) = packet.read(quoted.checksum::<P>()) {
-        let new = if quoted.is_tcp() {
-            tuple.apply(old)
-        } else {
-            tuple.apply_udp(old)
-        };
-        total = total + replace(quoted.checksum::<P>(), old, new)?;
-    }
-    Some(total)
+    let mut rewrite = || {
+        let addresses = nat::write_addresses(packet, start, from, to)?;
+        let tuple =
+            addresses + nat::write_ports(packet, quoted.transport::<P>(), from.ports, to.ports)?;
+        *change = tuple;
+        if !A::IS_V6 {
+            let old = packet.read(start + QUOTED_IPV4_CHECKSUM)?;
+            *change = *change + replace(start + QUOTED_IPV4_CHECKSUM, old, addresses.apply(old))?;
+        }
+        // A short quote ends before TCP's checksum.
+        if let Some(old) = packet.read(quoted.checksum::<P>()) {
+            let new = if quoted.is_tcp() {
+                tuple.apply(old)
+            } else {
+                tuple.apply_udp(old)
+            };
+            *change = *change + replace(quoted.checksum::<P>(), old, new)?;
+        }
+        Some(())
+    };
+    rewrite().is_some()
 }

@@ -8,7 +8,7 @@ use lb_common::{Counter, Flow, FlowFlags, FlowKey, Hook, Phase, Ticks};
 
 use crate::{
     flows,
-    maps::Ip,
+    maps::{Ip, copy},
     packet::Packet,
     parse::{ACK, FIN, Header, RST, SYN},
     pipeline::Visit,
@@ -36,15 +36,15 @@ pub enum Next {
     Reopen,
 }
 
-/// Leaves in `copy` what to translate the packet by, since the flow itself may be deleted.
+/// Leaves in `duplicate` what to translate the packet by, since the flow itself may be deleted.
 #[inline(never)]
 pub fn advance<P: Packet, A: Ip>(
     visit: &Visit<P, A>,
     flow: &mut Flow<A>,
-    copy: &mut Flow<A>,
+    duplicate: &mut Flow<A>,
 ) -> Next {
-    *copy = *flow;
-    let header = &visit.header;
+    copy(duplicate, flow);
+    let header = visit.header;
     let partner = flows::partner(&header.key, flow);
     match (header.is_tcp(), flow.is(FlowFlags::REPLY)) {
         (true, _) if header.is_bare_syn() && P::IS_XDP => Next::Pass,
@@ -106,7 +106,7 @@ fn first_tcp_reply<P: Packet, A: Ip>(
     flow: &mut Flow<A>,
     partner: Option<&mut Flow<A>>,
 ) -> Next {
-    let header = &visit.header;
+    let header = visit.header;
     // While a flow is opening, both halves hold the client's ISN.
     if !(header.has(SYN | RST) && acknowledges(header, flow.isn)) {
         // The challenge of a backend that remembers the tuple's last use: the client must see it.
@@ -211,7 +211,8 @@ fn udp_request<P: Packet, A: Ip>(
         if P::IS_XDP {
             return Next::Pass;
         }
-        flows::remove_with_masquerade(key, flow);
+        flows::remove_masquerade(key, flow);
+        flows::remove(key, flow);
         return Next::Reopen;
     };
     flow.seen_at = now;

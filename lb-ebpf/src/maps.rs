@@ -16,7 +16,7 @@ use lb_common::{
     SlotKey, SourceKey, State, Ticks, Trace, Traffic,
 };
 
-use crate::{route::FibQuery, select::Choice};
+use crate::{balance::Selection, parse::Header, route::FibQuery, select::Choice};
 
 /// A hash map that takes memory only for the entries it holds.
 pub type Hash<K, V> = HashMap<K, V, 1024, { BPF_F_NO_PREALLOC as usize }>;
@@ -90,13 +90,19 @@ pub static SIGNALS: RingBuf<Backend, { 1 << 17 }> = RingBuf::new();
 pub static TRACE: RingBuf<Trace, { 1 << 18 }> = RingBuf::new();
 
 #[btf_map(name = "lb_scratch4")]
-static SCRATCH4: PerCpuArray<Scratch<Ipv4>, 1> = PerCpuArray::new();
+static SCRATCH4: PerCpuArray<Workspace<Ipv4>, 1> = PerCpuArray::new();
 
 #[btf_map(name = "lb_scratch6")]
-static SCRATCH6: PerCpuArray<Scratch<Address>, 1> = PerCpuArray::new();
+static SCRATCH6: PerCpuArray<Workspace<Address>, 1> = PerCpuArray::new();
 
 /// Working memory for one packet, too large for the 512-byte stack. TC and XDP run with soft
 /// interrupts off, so nothing else on the CPU can use it meanwhile; the socket hooks must not.
+#[repr(C)]
+pub struct Workspace<A> {
+    pub header: Header<A>,
+    pub scratch: Scratch<A>,
+}
+
 #[repr(C)]
 pub struct Scratch<A> {
     /// The half of a flow that the packet is to be translated by.
@@ -104,22 +110,27 @@ pub struct Scratch<A> {
     /// The other half, while a flow is being opened.
     pub reply: Flow<A>,
     pub reply_key: FlowKey<A>,
+    /// Whether the flow being opened should keep its source port, if that is free.
+    pub keep_port: bool,
     pub choice: Choice,
+    pub selection: Selection,
     pub fib: FibQuery,
+    /// The packet that an ICMP error quotes.
+    pub quoted: Header<A>,
 }
 
 /// An address family, with the maps that exist once for each.
 pub trait Ip: Family {
     fn established() -> &'static Hash<FlowKey<Self>, Flow<Self>>;
     fn recent() -> &'static Lru<FlowKey<Self>, Flow<Self>>;
-    fn scratch_map() -> &'static PerCpuArray<Scratch<Self>, 1>;
+    fn workspaces() -> &'static PerCpuArray<Workspace<Self>, 1>;
 
     /// Index into the arrays that have an element for each family.
     const INDEX: usize = Self::IS_V6 as usize;
 
     #[inline(always)]
-    fn scratch() -> Option<&'static mut Scratch<Self>> {
-        value(Self::scratch_map().get_ptr_mut(0))
+    fn workspace() -> Option<&'static mut Workspace<Self>> {
+        value(Self::workspaces().get_ptr_mut(0))
     }
 }
 
@@ -137,7 +148,7 @@ macro_rules! family_maps {
             }
 
             #[inline(always)]
-            fn scratch_map() -> &'static PerCpuArray<Scratch<Self>, 1> {
+            fn workspaces() -> &'static PerCpuArray<Workspace<Self>, 1> {
                 &$scratch
             }
         }
@@ -193,6 +204,21 @@ table!(LruHashMap);
 fn value<V>(pointer: Option<*mut V>) -> Option<&'static mut V> {
     // SAFETY: a map's value stays allocated until the program returns; see the module's note on races.
     pointer.map(|pointer| unsafe { &mut *pointer })
+}
+
+/// Copies word by word. Where the two might overlap, an assignment goes through the stack or calls
+/// `memmove`, a byte-wise loop that is slow to run and slower to verify.
+#[inline(always)]
+pub fn copy<T: Copy>(to: &mut T, from: &T) {
+    const { assert!(align_of::<T>() >= 4) };
+    let (to, from) = (
+        core::ptr::from_mut(to).cast::<u32>(),
+        core::ptr::from_ref(from).cast::<u32>(),
+    );
+    for word in 0..size_of::<T>() / 4 {
+        // SAFETY: both are aligned and in bounds, and no type that is copied has padding.
+        unsafe { to.add(word).write_volatile(from.add(word).read_volatile()) };
+    }
 }
 
 #[inline(always)]

@@ -2,25 +2,34 @@
 
 use aya_ebpf::bindings::{TC_ACT_REDIRECT, TC_ACT_SHOT, TC_ACT_UNSPEC, xdp_action};
 use bytemuck::Zeroable;
-use lb_common::{Address, Counter, Flow, FlowFlags, Hook, Ipv4, State, Ticks};
+use lb_common::{Address, Counter, Flow, FlowFlags, Hook, Ipv4, Ticks};
 
 use crate::{
-    balance, bystander, fragments, icmp, lifecycle,
-    maps::{self, Ip, Scratch, Table},
+    balance::{self, Entry},
+    bystander, flows, fragments, icmp,
+    lifecycle::{self, Next},
+    maps::{self, Ip, Scratch, Table, Workspace, copy},
     nat,
     packet::{ETHERTYPE_IPV4, ETHERTYPE_IPV6, Packet, Skb, Verdict, Xdp},
     parse::{FIN, Header, Part, RST, SYN},
-    route,
+    report, route, traffic,
 };
 
-/// A packet at a hook.
-#[repr(C)]
+/// A packet on the slow path.
 pub struct Visit<'a, P, A> {
-    pub header: Header<A>,
+    pub packet: &'a P,
+    pub header: &'a Header<A>,
     pub now: Ticks,
     /// A flow that was checked in another epoch must be checked again.
     pub epoch: u32,
-    pub packet: &'a P,
+}
+
+/// How far the fast path got.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Progress {
+    Done(Verdict),
+    /// The packet's header is in the workspace.
+    Slow,
 }
 
 /// What the slow path makes of a packet.
@@ -78,60 +87,86 @@ fn dispatch<P: Packet>(packet: &P, ethertype: Option<u16>) -> Verdict {
     }
 }
 
-#[inline(never)]
+/// The stages are called one after the other rather than from each other, because all frames of a
+/// call chain share 512 bytes of stack.
+#[inline(always)]
 fn handle<P: Packet, A: Ip>(packet: &P) -> Verdict {
-    let mut visit = Visit {
-        header: Header::<A>::zeroed(),
-        now: Ticks::NEVER,
-        epoch: 0,
-        packet,
-    };
-    visit.header.key.hook = P::HOOK;
-    process(&mut visit).unwrap_or(Verdict::Pass)
+    let mut known = None;
+    match fast_path::<P, A>(packet, &mut known) {
+        Progress::Done(verdict) => verdict,
+        Progress::Slow => slow_path(packet, known),
+    }
 }
 
-/// `None` for a packet that is not ours.
-#[inline(always)]
-fn process<P: Packet, A: Ip>(visit: &mut Visit<P, A>) -> Option<Verdict> {
-    let packet = visit.packet;
-    visit.header.read_network(packet, 0)?;
-    if !P::IS_XDP {
-        if icmp::is_icmp(&visit.header) {
-            return Some(icmp::translate(visit));
-        }
-        if visit.header.part == Part::Later {
-            return Some(fragments::follow_first(visit));
-        }
+/// Finishes the packets of established flows and those that are plainly not ours. For the others it
+/// leaves their flow, if they have one, in `known`.
+#[inline(never)]
+fn fast_path<P: Packet, A: Ip>(packet: &P, known: &mut Option<&'static mut Flow<A>>) -> Progress {
+    const NOT_OURS: Progress = Progress::Done(Verdict::Pass);
+    let mut header = Header::<A>::zeroed();
+    header.key.hook = P::HOOK;
+    if header.read_network(packet, 0).is_none() {
+        return NOT_OURS;
     }
-    visit.header.read_transport(packet)?;
-    if !P::IS_XDP && visit.header.part == Part::First {
-        fragments::remember(&visit.header);
-    }
-
-    let established = A::established().find(&visit.header.key);
-    let flow = match established {
+    if P::IS_XDP || !(icmp::is_icmp(&header) || header.part == Part::Later) {
+        if header.read_transport(packet).is_none() {
+            return NOT_OURS;
+        }
+        let is_routine = !header.has(SYN | FIN | RST) && (P::IS_XDP || header.part == Part::Whole);
+        let mut established = A::established().find(&header.key);
         // The path of nearly every packet: one lookup, and no write that another CPU shares.
-        Some(flow) if visit.read_clock()? == flow.checked && !visit.header.has(SYN | FIN | RST) => {
-            if flow.seen_at != visit.now {
-                flow.seen_at = visit.now;
-            }
-            flow
-        }
-        _ => {
-            let known = established.or_else(|| A::recent().find(&visit.header.key));
-            if known.is_none() && !visit.header.may_open_flow() {
-                return None;
-            }
-            visit.read_clock()?;
-            let scratch = A::scratch()?;
-            match track(visit, known, scratch) {
-                Step::Pass => return None,
-                Step::Drop => return Some(Verdict::Drop),
-                Step::Translate => &mut scratch.flow,
+        if is_routine && let Some(flow) = &mut established {
+            let now = maps::now();
+            if epoch(&header, now) == flow.checked {
+                flow.seen_at = now;
+                return Progress::Done(forward(packet, &header, flow));
             }
         }
+        *known = established.or_else(|| A::recent().find(&header.key));
+        if known.is_none() && !header.may_open_flow() && header.part == Part::Whole {
+            return NOT_OURS;
+        }
+    }
+    let Some(workspace) = A::workspace() else {
+        return NOT_OURS;
     };
-    Some(forward(visit, flow))
+    copy(&mut workspace.header, &header);
+    Progress::Slow
+}
+
+#[inline(never)]
+fn slow_path<P: Packet, A: Ip>(packet: &P, known: Option<&mut Flow<A>>) -> Verdict {
+    let Some(Workspace { header, scratch }) = A::workspace() else {
+        return Verdict::Pass;
+    };
+    if !P::IS_XDP {
+        if icmp::is_icmp(header) {
+            return icmp::translate(packet, header, scratch);
+        }
+        match header.part {
+            Part::Whole => {}
+            Part::First => fragments::remember(header),
+            Part::Later => return fragments::follow_first(packet, header),
+        }
+    }
+    if known.is_none() && !header.may_open_flow() {
+        return Verdict::Pass;
+    }
+    let now = maps::now();
+    match track(
+        &Visit {
+            packet,
+            header,
+            now,
+            epoch: epoch(header, now),
+        },
+        known,
+        scratch,
+    ) {
+        Step::Pass => Verdict::Pass,
+        Step::Drop => Verdict::Drop,
+        Step::Translate => forward_slowly(packet, header, &scratch.flow),
+    }
 }
 
 /// Everything but the steady state: opens, promotes, moves and closes flows.
@@ -147,34 +182,54 @@ fn track<P: Packet, A: Ip>(
             return Step::Pass;
         }
         match lifecycle::advance(visit, flow, &mut scratch.flow) {
-            lifecycle::Next::Pass => return Step::Pass,
-            lifecycle::Next::Drop => return Step::Drop,
-            lifecycle::Next::Continue => return route::revalidate(visit, scratch),
-            lifecycle::Next::Reconsider => current = Some(flow),
-            lifecycle::Next::Reopen => {}
+            Next::Pass => return Step::Pass,
+            Next::Drop => return Step::Drop,
+            Next::Continue => return route::revalidate(visit, scratch),
+            Next::Reconsider => current = Some(flow),
+            Next::Reopen => {}
         }
     }
-    if P::HOOK == Hook::EGRESS {
-        return bystander::leave(visit, scratch);
+    let entry = if P::HOOK == Hook::INGRESS {
+        balance::enter(visit, current, scratch)
+    } else {
+        Entry::NoFrontend
+    };
+    let is_drafted = match entry {
+        Entry::Selected => balance::draft(visit, scratch),
+        Entry::NoFrontend if !P::IS_XDP => bystander::draft(visit, scratch),
+        Entry::Kept => return route::revalidate(visit, scratch),
+        Entry::NoFrontend | Entry::LeftToTc => Step::Pass,
+        Entry::Denied => Step::Drop,
+    };
+    if is_drafted != Step::Translate {
+        return is_drafted;
     }
-    match balance::enter(visit, current, scratch) {
-        balance::Entry::Opened => Step::Translate,
-        balance::Entry::Kept => route::revalidate(visit, scratch),
-        balance::Entry::NoFrontend if !P::IS_XDP => bystander::enter(visit, scratch),
-        balance::Entry::NoFrontend | balance::Entry::LeftToTc => Step::Pass,
-        balance::Entry::Denied => Step::Drop,
+    let key = &visit.header.key;
+    if !flows::claim(key, scratch) {
+        report::request(Counter::DropPortsExhausted, key, None);
+        return Step::Drop;
     }
+    if scratch.flow.is(FlowFlags::SERVICE) {
+        traffic::asked(key, &scratch.flow, visit.now);
+        report::request(scratch.selection.decision, key, Some(&scratch.flow));
+    }
+    Step::Translate
 }
 
 #[inline(always)]
-fn forward<P: Packet, A: Ip>(visit: &Visit<P, A>, flow: &Flow<A>) -> Verdict {
-    if !route::can_send(visit.packet, flow) {
+fn forward<P: Packet, A: Ip>(packet: &P, header: &Header<A>, flow: &Flow<A>) -> Verdict {
+    if !route::can_send(packet, flow) {
         return Verdict::Pass;
     }
-    match nat::rewrite(visit.packet, &visit.header, &flow.to) {
-        Some(()) => route::send(visit.packet, &visit.header, flow),
+    match nat::rewrite(packet, header, &flow.to) {
+        Some(()) => route::send(packet, header, flow),
         None => drop_as(Counter::DropRewrite),
     }
+}
+
+#[inline(never)]
+fn forward_slowly<P: Packet, A: Ip>(packet: &P, header: &Header<A>, flow: &Flow<A>) -> Verdict {
+    forward(packet, header, flow)
 }
 
 #[inline(always)]
@@ -183,20 +238,12 @@ pub fn drop_as(reason: Counter) -> Verdict {
     Verdict::Drop
 }
 
-impl<P, A: Ip> Visit<'_, P, A> {
-    /// Sets `now` and `epoch`, and returns the latter. Packets that are not ours never pay for it.
-    #[inline(always)]
-    pub fn read_clock(&mut self) -> Option<u32> {
-        let State {
-            route_epoch,
-            udp_epoch,
-            ..
-        } = maps::state()?;
-        self.now = maps::now();
-        let backends = if self.header.is_tcp() { 0 } else { *udp_epoch };
-        self.epoch = route_epoch
-            .wrapping_add(backends)
-            .wrapping_add(self.now.ticks >> EPOCH_SHIFT);
-        Some(self.epoch)
-    }
+#[inline(always)]
+fn epoch<A: Ip>(header: &Header<A>, now: Ticks) -> u32 {
+    let changes = maps::state().map_or(0, |state| {
+        state
+            .route_epoch
+            .wrapping_add(if header.is_tcp() { 0 } else { state.udp_epoch })
+    });
+    changes.wrapping_add(now.ticks >> EPOCH_SHIFT)
 }

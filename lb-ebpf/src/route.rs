@@ -6,7 +6,7 @@ use lb_common::{Address, Counter, Flow, FlowFlags, Hook, Interface, NextHop, Rol
 
 use crate::{
     flows,
-    maps::{self, INTERFACES, Ip, Scratch, Table},
+    maps::{self, INTERFACES, Ip, Scratch, Table, copy},
     nat,
     packet::{Packet, Verdict},
     parse::Header,
@@ -49,7 +49,13 @@ pub fn plan_direct<P: Packet, A: Ip>(
     let is_for_us = packet
         .macs()
         .is_some_and(|macs| same_mac(&macs.split()[0], &ingress.mac));
-    if ingress.role != Role::UPLINK || ingress.direct == 0 || !is_for_us || visit.header.ttl <= 1 {
+    let is_enabled = maps::state().is_some_and(|state| state.direct != 0);
+    if !is_enabled
+        || ingress.role != Role::UPLINK
+        || ingress.direct == 0
+        || !is_for_us
+        || visit.header.ttl <= 1
+    {
         return false;
     }
     let Scratch {
@@ -61,7 +67,7 @@ pub fn plan_direct<P: Packet, A: Ip>(
     };
     let source = &egress.addresses[A::INDEX];
     // Equal MTUs, since nobody would be there to fragment or to complain, in either direction.
-    if egress.direct == 0 || egress.mtu != ingress.mtu || *source == Address::zeroed() {
+    if egress.direct == 0 || egress.mtu != ingress.mtu || source.is_zero() {
         return false;
     }
     // Replies must leave the way the request came, which is also what `rp_filter` would check.
@@ -75,7 +81,7 @@ pub fn plan_direct<P: Packet, A: Ip>(
             half.checked = !visit.epoch;
         }
     }
-    flow.to.source = A::narrow(source);
+    copy(&mut flow.to.source, &A::narrow(source));
     true
 }
 
@@ -85,7 +91,7 @@ fn same_mac(a: &[u8; 6], b: &[u8; 6]) -> bool {
 }
 
 /// Points both halves of the drafted flow back at the pod that sent the packet.
-#[inline(always)]
+#[inline(never)]
 pub fn hairpin<P: Packet, A: Ip>(packet: &P, scratch: &mut Scratch<A>) {
     let [source_mac, destination_mac] = *packet.macs().unwrap_or(Zeroable::zeroed()).split();
     scratch.flow.next_hop = NextHop {
@@ -122,7 +128,7 @@ pub fn revalidate<P: Packet, A: Ip>(visit: &Visit<P, A>, scratch: &mut Scratch<A
     if !flow.is(FlowFlags::UNRESOLVED)
         && let Some(stored) = flows::find(key)
     {
-        stored.next_hop = flow.next_hop;
+        copy(&mut stored.next_hop, &flow.next_hop);
         stored.set(FlowFlags::XDP_TARGET, flow.is(FlowFlags::XDP_TARGET));
         stored.set(FlowFlags::UNRESOLVED, false);
         stored.checked = visit.epoch;

@@ -61,7 +61,7 @@ pub fn for_inside(frontend: &'static Frontend, key: &mut FrontendKey) -> &'stati
     frontend
 }
 
-/// Whether the chosen backend still serves the frontend. For UDP and affinity only.
+/// Whether a UDP flow may stay with the chosen backend.
 #[inline(always)]
 pub fn still_serves(choice: &Choice) -> bool {
     MEMBERS.find(&choice.member).is_some()
@@ -82,7 +82,10 @@ pub fn backend(choice: &mut Choice, frontend: &Frontend, hash: u32, now: Ticks) 
         && now.millis_since(affinity.used_at) < u64::from(frontend.affinity_seconds) * 1000
     {
         choice.member.backend = affinity.backend;
-        if still_serves(choice) {
+        if MEMBERS
+            .find(&choice.member)
+            .is_some_and(|slot| *slot != MemberKey::NO_SLOT)
+        {
             affinity.used_at = now;
             return true;
         }

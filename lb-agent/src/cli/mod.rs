@@ -7,6 +7,7 @@ mod explain;
 mod flows;
 mod health;
 mod output;
+mod pause;
 mod plan;
 mod run;
 mod services;
@@ -40,6 +41,8 @@ enum Command {
     Trace(trace::Trace),
     Health(health::Health),
     Cleanup(cleanup::Cleanup),
+    #[command(hide = true)]
+    Pause(pause::Pause),
     /// Print shell completions
     #[command(after_help = "Example:\n  source <(lb-agent completions bash)")]
     Completions {
@@ -116,6 +119,7 @@ impl Command {
             Self::Trace(command) => command.execute(),
             Self::Health(command) => command.execute(),
             Self::Cleanup(command) => block_on(command.execute()),
+            Self::Pause(command) => block_on(command.execute()),
             Self::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Cli::command(), "lb-agent", &mut script);

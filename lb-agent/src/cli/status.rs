@@ -1,4 +1,4 @@
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Args;
 
 use super::{
@@ -11,15 +11,23 @@ use crate::{serve::admin::Request, view};
 #[derive(Args)]
 #[command(after_help = "Examples:\n  lb-agent status\n  lb-agent status -o json | jq .problems")]
 pub struct Status {
+    /// Exit with status 1 unless the agent is ready
+    #[arg(long, env = "HOLDFAST_CHECK")]
+    check: bool,
     #[command(flatten)]
     client: Client,
 }
 
 impl Status {
     pub fn execute(self) -> Result<()> {
-        self.client
-            .output
-            .print(&self.client.ask(&Request::Status)?, fill)
+        let status: view::Status = self.client.ask(&Request::Status)?;
+        self.client.output.print(&status, fill)?;
+        ensure!(
+            status.ready || !self.check,
+            "the agent is not ready: {}",
+            status.problems.first().map_or("", String::as_str)
+        );
+        Ok(())
     }
 }
 

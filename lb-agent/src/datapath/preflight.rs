@@ -12,6 +12,8 @@ const CAP_NET_ADMIN: u32 = 12;
 const CAP_SYS_ADMIN: u32 = 21;
 const CAP_PERFMON: u32 = 38;
 const CAP_BPF: u32 = 39;
+/// Every cgroup v2 folder has it.
+const CGROUP2_FILE: &str = "cgroup.controllers";
 
 pub fn check_privileges() -> Result<()> {
     let status = fs::read_to_string("/proc/self/status")
@@ -45,6 +47,13 @@ pub struct Cgroup {
 
 pub fn open_cgroup(given: Option<&Path>) -> Result<Cgroup> {
     let path = match given {
+        // In the hybrid layout the usual mount point is a tmpfs, with cgroup v2 below it.
+        Some(path)
+            if !path.join(CGROUP2_FILE).exists()
+                && path.join("unified").join(CGROUP2_FILE).exists() =>
+        {
+            path.join("unified")
+        }
         Some(path) => path.to_owned(),
         None => cgroup2_mount().context(
             "no cgroup v2 file system is mounted; mount one and pass it as --cgroup-root",

@@ -12,8 +12,8 @@ const BURST_GAP: Duration = Duration::from_millis(25);
 /// Between the probes that confirm a recovery.
 const RISE_GAP: Duration = Duration::from_millis(250);
 /// Between probes that traffic prompts. It doubles with each false alarm, as from slow answers.
-const ALARM_GAP: Duration = Duration::from_millis(100);
-const MAX_ALARM_DOUBLINGS: u8 = 2;
+const ALARM_GAP: Duration = Duration::from_millis(50);
+const MAX_ALARM_DOUBLINGS: u8 = 3;
 const ALARMS_FORGOTTEN_AFTER: Duration = Duration::from_secs(5);
 /// For a target whose round trip is unknown, or may have grown past the usual time-out.
 const PATIENT_TIMEOUT: Duration = Duration::from_secs(1);
@@ -47,6 +47,10 @@ pub struct Series {
     alarmed: bool,
     alarmed_at: Moment,
     false_alarms: u8,
+    /// The alarm is not from traffic, so it does not wait out the gap.
+    is_pressing: bool,
+    /// How often the target has proved alive between failed probes, since one last passed.
+    contradictions: u8,
     pub ticket: Option<Ticket>,
 }
 
@@ -95,6 +99,22 @@ impl Series {
         }
     }
 
+    /// Asks for a probe at once.
+    pub fn press(&mut self, now: Moment) {
+        (self.alarmed, self.alarmed_at, self.is_pressing) = (true, now, true);
+    }
+
+    /// The target was alive at `moment`, by other evidence. If that keeps happening while probes
+    /// fail, something is stopping the probes.
+    pub fn contradict(&mut self, moment: Moment, settings: &Settings) {
+        if self.failures > 0 && moment > self.failing_since {
+            (self.failures, self.alarmed) = (0, false);
+            self.passed_at = self.passed_at.max(moment);
+            self.contradictions = self.contradictions.saturating_add(1);
+            self.proven &= self.contradictions < settings.fall;
+        }
+    }
+
     /// Notes a probe as sent, and returns its time-out. `nearby` is its node's round trip.
     pub fn on_sent(
         &mut self,
@@ -102,7 +122,7 @@ impl Series {
         nearby: Option<Duration>,
         settings: &Settings,
     ) -> Duration {
-        self.sent_at = now;
+        (self.sent_at, self.is_pressing) = (now, false);
         self.in_flight = self.in_flight.saturating_add(1);
         match self.round_trip().or(nearby) {
             Some(round_trip) if !self.has_fallen(settings) => settings.timeout.max(4 * round_trip),
@@ -141,7 +161,7 @@ impl Series {
         self.proven = true;
         self.passed_at = self.passed_at.max(sent_at);
         self.passes = self.passes.saturating_add(1);
-        self.failures = 0;
+        (self.failures, self.contradictions) = (0, 0);
         if self.alarmed && sent_at >= self.alarmed_at {
             self.alarmed = false;
             self.false_alarms = (self.false_alarms + 1).min(MAX_ALARM_DOUBLINGS);
@@ -160,6 +180,9 @@ impl Series {
             class,
             due: self.sent_at + gap,
         };
+        if self.is_pressing {
+            return after(Class::Urgent, Duration::ZERO);
+        }
         let has_answered_alarm = self.sent_at >= self.alarmed_at;
         if self.alarmed && !has_answered_alarm {
             return after(Class::Urgent, ALARM_GAP * (1 << self.false_alarms));

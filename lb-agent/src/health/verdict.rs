@@ -319,6 +319,15 @@ impl Case<'_> {
             (Cause::PodSilent, _) if !evidence.is_pod_silent => {
                 standing.turn(State::Unprobeable, now)
             }
+            // A refusal says more than silence does: the pod is there, and it is not overloaded.
+            (Cause::TimedOut | Cause::Unreachable, Some(probes))
+                if cause_of(probes) == Cause::Refused =>
+            {
+                Standing {
+                    state: State::Evicted(Cause::Refused),
+                    ..standing
+                }
+            }
             _ if standing.review_at == Moment::LONG_AGO || now < standing.review_at => standing,
             (_, Some(probes)) if probes.proven => standing.turn(State::OnTrial, now),
             _ => standing.turn(State::Unprobeable, now),

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use crate::model::{Backend, Endpoint, Hints, Node, ServicePort, Slice};
+use crate::model::{Backend, Endpoint, Hints, Node, Protocol, ServicePort, Slice};
 
 pub type Member<'a> = (Backend, &'a Endpoint);
 
@@ -39,6 +39,8 @@ pub struct Candidates<'a> {
     pub all: Vec<Member<'a>>,
     /// Subsets that topology hints prefer, the narrowest first.
     pub preferred: Vec<Vec<Backend>>,
+    /// For UDP, every endpoint under the policy that serves, even if it gets no new flows.
+    pub serving: Vec<Member<'a>>,
 }
 
 impl<'a> Candidates<'a> {
@@ -49,14 +51,16 @@ impl<'a> Candidates<'a> {
         Self {
             all,
             preferred: by_node.into_iter().chain(by_zone).collect(),
+            serving: serving_udp(members.iter()),
         }
     }
 
     pub fn local(members: &[Member<'a>], node: &Node) -> Self {
-        let all = usable(members.iter().filter(|(_, endpoint)| is_on(endpoint, node)));
+        let local = members.iter().filter(|(_, endpoint)| is_on(endpoint, node));
         Self {
-            all,
+            all: usable(local.clone()),
             preferred: Vec::new(),
+            serving: serving_udp(local),
         }
     }
 }
@@ -77,6 +81,13 @@ fn usable<'a: 'b, 'b>(members: impl Iterator<Item = &'b Member<'a>> + Clone) -> 
     }
     members
         .filter(|(_, endpoint)| endpoint.serving && endpoint.terminating)
+        .copied()
+        .collect()
+}
+
+fn serving_udp<'a: 'b, 'b>(members: impl Iterator<Item = &'b Member<'a>>) -> Vec<Member<'a>> {
+    members
+        .filter(|(backend, endpoint)| backend.protocol == Protocol::Udp && endpoint.serving)
         .copied()
         .collect()
 }

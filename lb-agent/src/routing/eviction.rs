@@ -24,27 +24,35 @@ impl Evictions for NoEvictions {
 }
 
 /// The pool for the sorted backends `all`: the narrowest preferred subset that has a backend left.
-pub fn pool(all: Vec<Backend>, preferred: &[Vec<Backend>], health: &dyn Evictions) -> Pool {
+/// Those of the sorted `serving` that are neither in it nor evicted linger.
+pub fn pool(
+    all: Vec<Backend>,
+    preferred: &[Vec<Backend>],
+    serving: impl Iterator<Item = Backend>,
+    health: &dyn Evictions,
+) -> Pool {
     let evicted = evicted(&all, health);
     let tiers = || preferred.iter().chain([&all]);
-    for tier in tiers() {
-        let backends: Vec<_> = tier
-            .iter()
+    let survivors = |tier: &Vec<Backend>| {
+        tier.iter()
             .filter(|backend| evicted.binary_search(backend).is_err())
             .copied()
-            .collect();
-        if !backends.is_empty() {
-            return Pool {
-                backends,
-                ..Pool::default()
-            };
-        }
-    }
+            .collect::<Vec<_>>()
+    };
+    let left = tiers().map(survivors).find(|backends| !backends.is_empty());
+    let fail_open = left.is_none() && !all.is_empty();
     // With nothing left our own view is the likelier fault, so do what kube-proxy would.
+    let backends = left.or_else(|| tiers().next().cloned()).unwrap_or_default();
+    let lingering = serving
+        .filter(|backend| {
+            backends.binary_search(backend).is_err() && health.eviction(backend).is_none()
+        })
+        .collect();
     Pool {
-        backends: tiers().next().cloned().unwrap_or_default(),
-        fail_open: !all.is_empty(),
-        ..Pool::default()
+        backends,
+        lingering,
+        fail_open,
+        drop_when_empty: false,
     }
 }
 

@@ -327,13 +327,18 @@ fn route_adopted(frontend: &Frontend, health: &dyn Evictions) -> Routes {
     let health = if frontend.retry { health } else { &NoEvictions };
     let subtract = |pool: &Pool| Pool {
         drop_when_empty: pool.drop_when_empty,
-        ..eviction::pool(pool.backends.clone(), &[], health)
+        ..eviction::pool(
+            pool.backends.clone(),
+            &[],
+            pool.lingering.iter().copied(),
+            health,
+        )
     };
     let all: BTreeSet<_> = frontend
         .inside
         .iter()
         .chain([&frontend.pool])
-        .flat_map(|pool| &pool.backends)
+        .flat_map(|pool| pool.backends.iter().chain(&pool.lingering))
         .collect();
     Routes {
         frontends: vec![Frontend {

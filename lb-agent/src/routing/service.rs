@@ -220,18 +220,27 @@ impl PortRouter<'_> {
     }
 
     fn pool(&self, candidates: Candidates, routes: &mut Routes) -> Pool {
-        let placed = candidates.all.iter().map(|(backend, endpoint)| {
-            (
-                *backend,
-                Placement {
-                    node: endpoint.node.clone(),
-                    is_pod: endpoint.is_pod,
-                },
-            )
-        });
+        let placed = candidates
+            .all
+            .iter()
+            .chain(&candidates.serving)
+            .map(|(backend, endpoint)| {
+                (
+                    *backend,
+                    Placement {
+                        node: endpoint.node.clone(),
+                        is_pod: endpoint.is_pod,
+                    },
+                )
+            });
         routes.backends.extend(placed);
         let all = candidates.all.iter().map(|(backend, _)| *backend).collect();
-        eviction::pool(all, &candidates.preferred, self.health)
+        eviction::pool(
+            all,
+            &candidates.preferred,
+            candidates.serving.iter().map(|(backend, _)| *backend),
+            self.health,
+        )
     }
 
     /// As in kube-proxy, ranges bind only their own family: one with none listed is open to all.

@@ -1,1 +1,238 @@
+//! What health does to routing. The Service rules themselves are checked through `lb-agent plan`,
+//! and against kube-proxy in the lab.
 
+use std::collections::BTreeMap;
+
+use super::*;
+use crate::model::{fixtures::*, *};
+
+impl Evictions for BTreeMap<Backend, Eviction> {
+    fn eviction(&self, backend: &Backend) -> Option<Eviction> {
+        self.get(backend).copied()
+    }
+}
+
+/// Pod `n` is at 10.0.0.n. Pod 1 is on this node, the others elsewhere.
+fn pods(count: u8) -> Vec<Endpoint> {
+    (1..=count)
+        .map(|n| {
+            endpoint(
+                &format!("10.0.0.{n}"),
+                if n == 1 { "here" } else { "there" },
+            )
+        })
+        .collect()
+}
+
+fn certain(n: u8) -> (Backend, Eviction) {
+    (tcp(&format!("10.0.0.{n}"), 8080), Eviction::Certain)
+}
+
+fn doubtful(n: u8, rank: u64) -> (Backend, Eviction) {
+    (certain(n).0, Eviction::Doubtful { rank })
+}
+
+fn routes(
+    service: &Service,
+    endpoints: Vec<Endpoint>,
+    evicted: &[(Backend, Eviction)],
+) -> service::Routes {
+    let node = Node {
+        zone: Some("a".into()),
+        ..Node::named("here")
+    };
+    route(
+        service,
+        &[slice("web", endpoints)],
+        &node,
+        &BTreeMap::from_iter(evicted.iter().copied()),
+    )
+}
+
+/// The pods that serve the first frontend, and whether it fails open.
+fn serving(
+    service: &Service,
+    endpoints: Vec<Endpoint>,
+    evicted: &[(Backend, Eviction)],
+) -> (Vec<u8>, bool) {
+    let pool = routes(service, endpoints, evicted).frontends.remove(0).pool;
+    let number = |backend: &Backend| lb_common::Address::from(backend.address).octets[15];
+    (pool.backends.iter().map(number).collect(), pool.fail_open)
+}
+
+fn web() -> Service {
+    service("web", "10.96.0.1")
+}
+
+#[test]
+fn certain_evictions_have_no_cap_short_of_all() {
+    assert_eq!(
+        serving(&web(), pods(4), &[certain(1), certain(2), certain(4)]),
+        (vec![3], false)
+    );
+    assert_eq!(
+        serving(&web(), pods(2), &[certain(1), certain(2)]),
+        (vec![1, 2], true)
+    );
+}
+
+#[test]
+fn time_outs_evict_at_most_half_and_the_oldest_first() {
+    let all = [
+        doubtful(1, 40),
+        doubtful(2, 10),
+        doubtful(3, 30),
+        doubtful(4, 20),
+    ];
+    assert_eq!(serving(&web(), pods(4), &all), (vec![1, 3], false));
+    assert_eq!(serving(&web(), pods(1), &all), (vec![1], false));
+}
+
+#[test]
+fn a_slow_backend_is_kept_rather_than_failing_open_onto_a_dead_one() {
+    assert_eq!(
+        serving(&web(), pods(2), &[certain(1), doubtful(2, 0)]),
+        (vec![2], false)
+    );
+}
+
+#[test]
+fn eviction_widens_a_preference_one_step_at_a_time() {
+    let mut endpoints = pods(3);
+    for (endpoint, zone) in endpoints.iter_mut().zip(["a", "a", "b"]) {
+        let node = endpoint.node.as_deref().unwrap();
+        endpoint.hints = Some(Box::new(Hints {
+            nodes: [node.into()].into(),
+            zones: [zone.into()].into(),
+        }));
+    }
+    let with = |evicted: &[_]| serving(&web(), endpoints.clone(), evicted);
+    assert_eq!(with(&[]), (vec![1], false));
+    assert_eq!(with(&[doubtful(1, 0)]), (vec![2], false));
+    assert_eq!(with(&[certain(1), certain(2)]), (vec![3], false));
+    assert_eq!(with(&[certain(1), certain(2), certain(3)]), (vec![1], true));
+}
+
+#[test]
+fn eviction_never_crosses_a_local_policy() {
+    assert_eq!(
+        serving(
+            &Service {
+                internal_local: true,
+                ..web()
+            },
+            pods(3),
+            &[certain(1)]
+        ),
+        (vec![1], true)
+    );
+}
+
+#[test]
+fn eviction_never_brings_in_a_terminating_endpoint() {
+    let mut endpoints = pods(2);
+    (endpoints[1].ready, endpoints[1].terminating) = (false, true);
+    assert_eq!(serving(&web(), endpoints, &[certain(1)]), (vec![1], true));
+}
+
+#[test]
+fn a_service_can_opt_out() {
+    let service = Service {
+        health_off: true,
+        ..web()
+    };
+    assert_eq!(
+        serving(&service, pods(2), &[certain(1)]),
+        (vec![1, 2], false)
+    );
+    assert!(!routes(&service, pods(2), &[]).frontends[0].retry);
+}
+
+#[test]
+fn the_health_check_port_counts_no_evicted_endpoint() {
+    let service = Service {
+        health_check_node_port: Some(30_100),
+        external_local: true,
+        ..web()
+    };
+    let count = |evicted: &[_]| {
+        routes(&service, pods(2), evicted)
+            .health_check
+            .unwrap()
+            .local_endpoints
+    };
+    assert_eq!(count(&[]), [Some(1), None]);
+    assert_eq!(count(&[certain(1)]), [Some(0), None]);
+}
+
+fn drain(router: &mut Router, cluster: &Cluster) -> Vec<(Name, Vec<Update>)> {
+    std::iter::from_fn(|| router.poll(cluster, &Node::named("here"), &NoEvictions)).collect()
+}
+
+#[test]
+fn a_change_routes_only_its_own_service() {
+    let (mut cluster, mut router) = (Cluster::default(), Router::default());
+    let services: Vec<_> = (0..100)
+        .map(|n| service(&format!("s{n}"), &format!("10.96.0.{n}")))
+        .collect();
+    let listing = |slices| {
+        Change::Listed(Listing {
+            services: services.clone(),
+            slices,
+        })
+    };
+    cluster.apply(listing(vec![]), &mut |name| router.touch(name));
+    assert_eq!(drain(&mut router, &cluster).len(), 100);
+
+    cluster.apply(listing(vec![slice("s7", pods(2))]), &mut |name| {
+        router.touch(name)
+    });
+    let routed: Vec<_> = drain(&mut router, &cluster)
+        .into_iter()
+        .map(|(name, _)| name)
+        .collect();
+    assert_eq!(routed, [name("s7")]);
+}
+
+#[test]
+fn a_service_takes_over_an_adopted_frontend_without_a_gap() {
+    let (mut cluster, mut router) = (Cluster::default(), Router::default());
+    router.adopt(Frontend {
+        kind: FrontendKind::Adopted,
+        ..routes(&web(), pods(2), &[]).frontends.remove(0)
+    });
+    drain(&mut router, &cluster);
+
+    cluster.apply(
+        Change::Listed(Listing {
+            services: vec![web()],
+            slices: vec![slice("web", pods(1))],
+        }),
+        &mut |name| router.touch(name),
+    );
+    let mut updates = drain(&mut router, &cluster);
+    router.release_adopted();
+    updates.extend(drain(&mut router, &cluster));
+
+    let updates: Vec<_> = updates
+        .into_iter()
+        .flat_map(|(_, updates)| updates)
+        .collect();
+    assert!(
+        !updates
+            .iter()
+            .any(|update| matches!(update, Update::Withdraw(_) | Update::Conflict(_))),
+        "{updates:?}"
+    );
+    let forgotten: Vec<_> = updates
+        .iter()
+        .filter_map(|update| {
+            if let Update::Forget(backend) = update {
+                Some(*backend)
+            } else {
+                None
+            }
+        })
+        .collect();
+    assert_eq!(forgotten, [certain(2).0]);
+}

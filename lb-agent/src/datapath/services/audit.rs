@@ -1,13 +1,16 @@
 //! Reading the Service maps back: to adopt them at start, and to find what others have changed.
 
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::{BTreeMap, HashMap, HashSet},
     io,
 };
 
-use lb_common::{Audience, FrontendKey, protocol};
+use lb_common::{Audience, Backend, Frontend, FrontendKey, MemberKey, protocol};
 
-use super::{ServiceMaps, entry::Entry};
+use super::{
+    ServiceMaps,
+    entry::{Entry, RangeKey},
+};
 use crate::datapath::table::reconcile;
 
 impl ServiceMaps {
@@ -18,47 +21,52 @@ impl ServiceMaps {
             if matches!(key.protocol, protocol::TCP | protocol::UDP)
                 && key.audience <= Audience::INSIDE
             {
-                found.insert(key, (value, Vec::new(), Vec::new()));
+                found.insert(
+                    key,
+                    Found {
+                        value,
+                        ..Found::default()
+                    },
+                );
             }
         })?;
         self.backends.scan(&mut |key, backend| {
-            if let Some((_, slots, _)) = found
+            if let Some(found) = found
                 .get_mut(&key.frontend)
-                .filter(|(value, ..)| key.slot < value.backends)
+                .filter(|found| key.slot < found.value.backends)
             {
-                slots.push((key.slot, backend));
+                found.slots.push((key.slot, backend));
+            }
+        })?;
+        self.members.scan(&mut |key, slot| {
+            if let Some(found) = found
+                .get_mut(&key.frontend)
+                .filter(|_| slot == MemberKey::NO_SLOT)
+            {
+                found.lingering.push(key.backend);
             }
         })?;
         self.sources.scan(&mut |key, _| {
-            if let Some((_, _, ranges)) = found.get_mut(&key.range.frontend) {
-                ranges.push(key);
-            }
+            found
+                .get_mut(&key.range.frontend)
+                .into_iter()
+                .for_each(|found| found.ranges.push(key))
         })?;
-        for (key, (mut value, mut slots, mut ranges)) in found {
+        for (key, found) in found {
             let main = FrontendKey {
                 audience: Audience::ANYONE,
                 ..key
             };
-            if key != main
-                && self
+            if key == main
+                || self
                     .wanted
                     .get(&main)
-                    .is_none_or(|main| main.value.has_inside == 0)
+                    .is_some_and(|main| main.value.has_inside != 0)
             {
-                continue;
+                let entry = found.into_entry();
+                self.used.add(&entry);
+                self.wanted.insert(key, entry);
             }
-            slots.sort_unstable();
-            let mut seen = HashSet::new();
-            slots.retain(|(_, backend)| seen.insert(*backend));
-            ranges.sort_unstable();
-            value.backends = slots.len() as u32;
-            let entry = Entry {
-                value,
-                slots: slots.into_iter().map(|(_, backend)| backend).collect(),
-                ranges: ranges.into(),
-            };
-            self.used.add(&key, &entry);
-            self.wanted.insert(key, entry);
         }
         self.audit().map(drop)
     }
@@ -73,32 +81,13 @@ impl ServiceMaps {
             |key| entry(&key.frontend)?.slots.get(key.slot as usize).copied(),
             all().flat_map(|(key, entry)| entry.slots(key)),
         )?;
+        let all_members = || all().flat_map(|(key, entry)| entry.members(key));
+        let index: HashMap<_, _> = all_members().collect();
         let members = reconcile(
             &*self.members,
-            self.used.members,
-            |key| {
-                let entry =
-                    entry(&key.frontend).filter(|entry| entry.has_members(&key.frontend))?;
-                // The stored slot spares a search of a long list, unless it is what is wrong.
-                let stored = || {
-                    self.members
-                        .get(key)
-                        .filter(|&slot| entry.slots.get(slot as usize) == Some(&key.backend))
-                };
-                let search = || {
-                    entry
-                        .slots
-                        .iter()
-                        .position(|backend| *backend == key.backend)
-                        .map(|slot| slot as u32)
-                };
-                if entry.slots.len() > LONG_LIST {
-                    stored().or_else(search)
-                } else {
-                    search()
-                }
-            },
-            all().flat_map(|(key, entry)| entry.members(key)),
+            index.len(),
+            |key| index.get(key).copied(),
+            all_members(),
         )?;
         let sources = reconcile(
             &*self.sources,
@@ -122,5 +111,40 @@ impl ServiceMaps {
     }
 }
 
-/// Searching a list of this length costs about as much as a system call.
-const LONG_LIST: usize = 256;
+/// The pieces of one entry, in the order that the maps gave them.
+#[derive(Default)]
+struct Found {
+    value: Frontend,
+    slots: Vec<(u32, Backend)>,
+    lingering: Vec<Backend>,
+    ranges: Vec<RangeKey>,
+}
+
+impl Found {
+    fn into_entry(mut self) -> Entry {
+        self.slots.sort_unstable();
+        self.lingering.sort_unstable();
+        self.ranges.sort_unstable();
+        // A crash in mid-move leaves a backend in two places.
+        let mut seen = HashSet::new();
+        let slots: Box<[_]> = self
+            .slots
+            .into_iter()
+            .map(|(_, backend)| backend)
+            .filter(|backend| seen.insert(*backend))
+            .collect();
+        Entry {
+            value: Frontend {
+                backends: slots.len() as u32,
+                ..self.value
+            },
+            slots,
+            lingering: self
+                .lingering
+                .into_iter()
+                .filter(|backend| seen.insert(*backend))
+                .collect(),
+            ranges: self.ranges.into(),
+        }
+    }
+}

@@ -15,6 +15,8 @@ use crate::{
 pub struct Entry {
     pub value: Value,
     pub slots: Box<[Backend]>,
+    /// Members without a slot. Sorted.
+    pub lingering: Box<[Backend]>,
     /// Sorted.
     pub ranges: Box<[RangeKey]>,
 }
@@ -56,8 +58,11 @@ impl Entry {
     /// The frontend's entries for anyone and for inside, with their backends sorted.
     pub fn of(frontend: &Frontend) -> (Self, Option<Self>) {
         let pooled = |pool: &Pool, value: Value| {
-            let mut slots: Box<[_]> = pool.backends.iter().map(encode::backend).collect();
-            slots.sort_unstable();
+            let [slots, lingering] = [&pool.backends, &pool.lingering].map(|backends| {
+                let mut encoded: Box<[_]> = backends.iter().map(encode::backend).collect();
+                encoded.sort_unstable();
+                encoded
+            });
             let value = Value {
                 backends: slots.len() as u32,
                 drop_when_empty: pool.drop_when_empty.into(),
@@ -67,6 +72,7 @@ impl Entry {
             Self {
                 value,
                 slots,
+                lingering,
                 ranges: Box::default(),
             }
         };
@@ -144,6 +150,7 @@ impl Entry {
         backends.dedup();
         Pool {
             backends,
+            lingering: self.lingering.iter().map(encode::socket_address).collect(),
             drop_when_empty: self.value.drop_when_empty != 0,
             fail_open: self.value.fail_open != 0,
         }
@@ -169,14 +176,22 @@ impl Entry {
         key.protocol == protocol::UDP || self.value.affinity_seconds != 0
     }
 
-    pub fn members(&self, key: &FrontendKey) -> impl ExactSizeIterator<Item = (MemberKey, u32)> {
-        let count = if self.has_members(key) {
-            self.slots.len()
-        } else {
-            0
-        };
-        self.slots(key)
-            .take(count)
-            .map(|(SlotKey { frontend, slot }, backend)| (MemberKey { frontend, backend }, slot))
+    pub fn members(&self, &frontend: &FrontendKey) -> impl Iterator<Item = (MemberKey, u32)> {
+        let in_slots = self
+            .slots
+            .iter()
+            .zip(0..)
+            .take(if self.has_members(&frontend) {
+                self.slots.len()
+            } else {
+                0
+            });
+        let lingering = self
+            .lingering
+            .iter()
+            .map(|backend| (backend, MemberKey::NO_SLOT));
+        in_slots
+            .chain(lingering)
+            .map(move |(&backend, slot)| (MemberKey { frontend, backend }, slot))
     }
 }

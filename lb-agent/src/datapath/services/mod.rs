@@ -10,7 +10,7 @@ mod entry;
 mod tests;
 
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::{BTreeMap, HashMap},
     fmt, io,
 };
 
@@ -36,7 +36,9 @@ pub struct ServiceMaps {
 #[derive(Default)]
 struct Usage {
     backends: usize,
-    members: usize,
+    /// They count against the room for backends, so that `lb_members` never needs more.
+    lingering: usize,
+
     sources: usize,
 }
 
@@ -117,9 +119,12 @@ impl ServiceMaps {
         let old = self.wanted.remove(&key);
         let exists = old.is_some();
         let old = old.unwrap_or_default();
-        self.used.subtract(&key, &old);
+        self.used.subtract(&old);
         new.slots = arrange(&old.slots, &new.slots, self.room_for(&old, &new, overflow));
         new.value.backends = new.slots.len() as u32;
+        if new.slots.len() + new.lingering.len() > self.free_backends() {
+            new.lingering = Box::default();
+        }
         let room = self.sources.capacity().saturating_sub(self.used.sources);
         if new.ranges.len() > room {
             new.ranges = new.ranges[..room].into();
@@ -129,15 +134,21 @@ impl ServiceMaps {
         if changed {
             log_failure(&key, self.write(&key, &old, &new, exists));
         }
-        self.used.add(&key, &new);
+        self.used.add(&new);
         self.wanted.insert(key, new);
         changed
+    }
+
+    fn free_backends(&self) -> usize {
+        self.backends
+            .capacity()
+            .saturating_sub(self.used.backends + self.used.lingering)
     }
 
     /// How many backends the entry may have. `old` is not counted in `used`.
     fn room_for(&self, old: &Entry, new: &Entry, overflow: &mut Option<Overflow>) -> usize {
         let (capacity, wanted) = (self.backends.capacity(), new.slots.len());
-        let free = capacity.saturating_sub(self.used.backends);
+        let free = self.free_backends();
         if wanted <= free {
             return wanted;
         }
@@ -153,18 +164,15 @@ impl ServiceMaps {
     fn write(&self, key: &FrontendKey, old: &Entry, new: &Entry, exists: bool) -> io::Result<()> {
         // A remembered backend that is no member is chosen afresh, which is always safe, so the
         // members that leave can make room first.
-        let staying: HashSet<_> = new.members(key).map(|(member, _)| member.backend).collect();
-        for (member, _) in old
-            .members(key)
-            .filter(|(member, _)| !staying.contains(&member.backend))
+        let [had, has] = [old, new].map(|entry| entry.members(key).collect::<HashMap<_, _>>());
+        had.keys()
+            .filter(|member| !has.contains_key(member))
+            .try_for_each(|member| self.members.delete(member))?;
+        for (member, slot) in has
+            .iter()
+            .filter(|(member, slot)| had.get(member) != Some(slot))
         {
-            self.members.delete(&member)?;
-        }
-        let had_members = old.has_members(key);
-        for (member, slot) in new.members(key) {
-            if !had_members || old.slots.get(slot as usize) != Some(&member.backend) {
-                self.members.put(&member, &slot)?;
-            }
+            self.members.put(member, slot)?;
         }
         for range in new
             .ranges
@@ -200,7 +208,7 @@ impl ServiceMaps {
         let Some(old) = self.wanted.remove(key) else {
             return false;
         };
-        self.used.subtract(key, &old);
+        self.used.subtract(&old);
         let erase = || {
             self.frontends.delete(key)?;
             old.members(key)
@@ -213,7 +221,9 @@ impl ServiceMaps {
 
     pub fn serves(&self, key: &FrontendKey, backend: &Backend) -> bool {
         self.wanted.get(key).is_some_and(|entry| {
-            entry.slots.contains(backend) || (entry.slots.is_empty() && backend.port == 0)
+            entry.slots.contains(backend)
+                || entry.lingering.contains(backend)
+                || (entry.slots.is_empty() && backend.port == 0)
         })
     }
 
@@ -279,15 +289,17 @@ impl ServiceMaps {
 }
 
 impl Usage {
-    fn add(&mut self, key: &FrontendKey, entry: &Entry) {
+    fn add(&mut self, entry: &Entry) {
         self.backends += entry.slots.len();
-        self.members += entry.members(key).len();
+        self.lingering += entry.lingering.len();
+
         self.sources += entry.ranges.len();
     }
 
-    fn subtract(&mut self, key: &FrontendKey, entry: &Entry) {
+    fn subtract(&mut self, entry: &Entry) {
         self.backends -= entry.slots.len();
-        self.members -= entry.members(key).len();
+        self.lingering -= entry.lingering.len();
+
         self.sources -= entry.ranges.len();
     }
 }

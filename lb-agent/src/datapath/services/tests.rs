@@ -1,1 +1,422 @@
+//! Properties of the whole way from changes to map writes, over maps in memory.
 
+use std::{
+    cell::RefCell,
+    collections::{BTreeMap, BTreeSet},
+    rc::Rc,
+};
+
+use bytemuck::Pod;
+use proptest::{collection::vec, option, prelude::*};
+
+use super::*;
+use crate::{
+    model::{
+        Change, Cluster, Endpoint, Node, Protocol, Service, ServicePort, Slice, SlicePort,
+        fixtures::*,
+    },
+    routing::{NoEvictions, Router, Update},
+};
+
+/// Runs after every write, as a packet might.
+type Watcher = Rc<RefCell<Option<Box<dyn Fn()>>>>;
+
+#[derive(Clone)]
+struct Fake<K, V> {
+    entries: Rc<RefCell<BTreeMap<K, V>>>,
+    capacity: usize,
+    watcher: Watcher,
+}
+
+impl<K, V> Fake<K, V> {
+    fn new(capacity: usize, watcher: &Watcher) -> Self {
+        Self {
+            entries: Rc::default(),
+            capacity,
+            watcher: watcher.clone(),
+        }
+    }
+
+    fn written(&self) -> io::Result<()> {
+        self.watcher.borrow().iter().for_each(|watch| watch());
+        Ok(())
+    }
+}
+
+impl<K: Pod + Ord, V: Pod> Map<K, V> for Fake<K, V> {
+    fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    fn get(&self, key: &K) -> Option<V> {
+        self.entries.borrow().get(key).copied()
+    }
+
+    fn put(&self, key: &K, value: &V) -> io::Result<()> {
+        self.entries.borrow_mut().insert(*key, *value);
+        assert!(
+            self.entries.borrow().len() <= self.capacity,
+            "a write went past the map's capacity"
+        );
+        self.written()
+    }
+
+    fn delete(&self, key: &K) -> io::Result<()> {
+        self.entries.borrow_mut().remove(key);
+        self.written()
+    }
+
+    fn scan(&self, visit: &mut dyn FnMut(K, V)) -> io::Result<()> {
+        self.entries
+            .borrow()
+            .clone()
+            .into_iter()
+            .for_each(|(key, value)| visit(key, value));
+        Ok(())
+    }
+}
+
+#[derive(Clone)]
+struct Kernel {
+    frontends: Fake<FrontendKey, Value>,
+    backends: Fake<SlotKey, Backend>,
+    members: Fake<MemberKey, u32>,
+    sources: Fake<RangeKey, u32>,
+}
+
+/// The maps' contents, less the order of the slots.
+type Contents = (
+    BTreeMap<FrontendKey, Value>,
+    Vec<(FrontendKey, Backend)>,
+    Vec<MemberKey>,
+    Vec<RangeKey>,
+);
+
+impl Kernel {
+    fn new(capacity: usize) -> Self {
+        let watcher = Watcher::default();
+        Self {
+            frontends: Fake::new(capacity, &watcher),
+            backends: Fake::new(capacity, &watcher),
+            members: Fake::new(capacity, &watcher),
+            sources: Fake::new(capacity, &watcher),
+        }
+    }
+
+    fn adopt(&self) -> ServiceMaps {
+        let Self {
+            frontends,
+            backends,
+            members,
+            sources,
+        } = self.clone();
+        let mut maps = ServiceMaps {
+            frontends: Box::new(frontends),
+            backends: Box::new(backends),
+            members: Box::new(members),
+            sources: Box::new(sources),
+            wanted: BTreeMap::new(),
+            used: Usage::default(),
+        };
+        maps.read_back().unwrap();
+        maps
+    }
+
+    fn contents(&self) -> Contents {
+        let mut slots: Vec<_> = self
+            .backends
+            .entries
+            .borrow()
+            .iter()
+            .map(|(key, backend)| (key.frontend, *backend))
+            .collect();
+        slots.sort();
+        (
+            self.frontends.entries.borrow().clone(),
+            slots,
+            self.members.entries.borrow().keys().copied().collect(),
+            self.sources.entries.borrow().keys().copied().collect(),
+        )
+    }
+
+    /// Every backend that a packet could be sent to. Panics if one could find a slot empty.
+    fn reachable(&self) -> BTreeSet<(FrontendKey, Backend)> {
+        let mut reachable = BTreeSet::new();
+        for (&frontend, value) in self.frontends.entries.borrow().iter() {
+            assert!(
+                value.has_inside == 0
+                    || self
+                        .frontends
+                        .get(&FrontendKey {
+                            audience: Audience::INSIDE,
+                            ..frontend
+                        })
+                        .is_some()
+            );
+            reachable.extend((0..value.backends).map(|slot| {
+                (
+                    frontend,
+                    self.backends
+                        .get(&SlotKey { frontend, slot })
+                        .expect("a slot is empty"),
+                )
+            }));
+        }
+        reachable
+    }
+
+    fn watch(&self, watcher: Option<Box<dyn Fn()>>) {
+        *self.frontends.watcher.borrow_mut() = watcher;
+    }
+}
+
+struct Proxy {
+    kernel: Kernel,
+    maps: ServiceMaps,
+    cluster: Cluster,
+    router: Router,
+    tracked: BTreeSet<model::Backend>,
+    overflows: Vec<(model::Name, Overflow)>,
+}
+
+impl Proxy {
+    fn new(capacity: usize) -> Self {
+        let kernel = Kernel::new(capacity);
+        Self {
+            maps: kernel.adopt(),
+            kernel,
+            cluster: Cluster::default(),
+            router: Router::default(),
+            tracked: BTreeSet::new(),
+            overflows: Vec::new(),
+        }
+    }
+
+    /// A fresh start on the same objects.
+    fn afresh(&self) -> Self {
+        let mut fresh = Self::new(ROOMY);
+        let (services, slices) = (
+            self.cluster.services().cloned().collect(),
+            self.cluster.all_slices().cloned().collect(),
+        );
+        fresh.apply(Change::Listed(model::Listing { services, slices }));
+        fresh
+    }
+
+    fn apply(&mut self, change: Change) {
+        self.cluster
+            .apply(change, &mut |service| self.router.touch(service));
+        self.route();
+    }
+
+    fn route(&mut self) {
+        while let Some((service, updates)) =
+            self.router
+                .poll(&self.cluster, &Node::named("n0"), &NoEvictions)
+        {
+            for update in updates {
+                match update {
+                    Update::Program(frontend) => self.overflows.extend(
+                        self.maps
+                            .program(&frontend)
+                            .1
+                            .map(|overflow| (service.clone(), overflow)),
+                    ),
+                    Update::Withdraw(address) => self.maps.withdraw(&address),
+                    Update::Track { backend, .. } => _ = self.tracked.insert(backend),
+                    Update::Forget(backend) => assert!(self.tracked.remove(&backend)),
+                    _ => {}
+                }
+            }
+        }
+    }
+}
+
+const ROOMY: usize = 10_000;
+
+fn protocol() -> impl Strategy<Value = Protocol> {
+    prop_oneof![Just(Protocol::Tcp), Just(Protocol::Udp)]
+}
+
+prop_compose! {
+    /// Few addresses and ports, so that Services often clash.
+    fn any_service(n: u8)(
+        protocol in protocol(),
+        node_port in option::of(30_000..30_002u16),
+        external in vec(0..5u8, 0..2),
+        balancer in vec(3..6u8, 0..2),
+        ranges in vec(0..4u8, 0..3),
+        [internal_local, external_local, dual, affinity] in any::<[bool; 4]>(),
+        created in 0..3u64,
+    ) -> Service {
+        let address = |n| ip(&format!("10.96.0.{n}"));
+        Service {
+            created,
+            cluster_ips: [address(n)].into_iter().chain(dual.then(|| ip(&format!("fd00::{n}")))).collect(),
+            ports: [ServicePort { name: "".into(), protocol, port: 80, node_port }].into(),
+            external_ips: external.into_iter().map(address).collect(),
+            load_balancer_ips: balancer.into_iter().map(address).collect(),
+            source_ranges: ranges.into_iter().map(|n| format!("192.168.{n}.0/24").parse().unwrap()).collect(),
+            internal_local,
+            external_local,
+            affinity_seconds: affinity.then_some(60),
+            ..service(&format!("s{n}"), "10.96.0.1")
+        }
+    }
+}
+
+prop_compose! {
+    fn any_slice(n: u8)(owner in 0..4u8, v6 in prop::bool::weighted(0.2), pods in vec((1..12u8, prop::bool::weighted(0.8), any::<bool>()), 0..8)) -> Slice {
+        let endpoints = pods.into_iter().map(|(pod, ready, terminating)| {
+            let address = if v6 { format!("fd01::{pod}") } else { format!("10.0.0.{pod}") };
+            Endpoint { ready, terminating, ..endpoint(&address, &format!("n{}", pod % 3)) }
+        });
+        let ports = [Protocol::Tcp, Protocol::Udp].map(|protocol| SlicePort { name: "".into(), protocol, port: 8080 });
+        Slice { name: name(&format!("e{n}")), ports: ports.into(), ..slice(&format!("s{owner}"), endpoints) }
+    }
+}
+
+fn changes() -> impl Strategy<Value = Vec<Change>> {
+    let service = (0..4u8).prop_flat_map(|n| {
+        option::weighted(0.8, any_service(n))
+            .prop_map(move |service| Change::Service(name(&format!("s{n}")), service))
+    });
+    let slice = (0..6u8).prop_flat_map(|n| {
+        option::weighted(0.8, any_slice(n))
+            .prop_map(move |slice| Change::Slice(name(&format!("e{n}")), slice))
+    });
+    vec(prop_oneof![service, slice], 1..30)
+}
+
+proptest! {
+    #![proptest_config(seeded(100))]
+
+    #[test]
+    fn any_sequence_of_changes_leaves_the_maps_of_a_fresh_start(changes in changes()) {
+        let mut proxy = Proxy::new(ROOMY);
+        for change in changes {
+            proxy.apply(change);
+            let fresh = proxy.afresh();
+            prop_assert_eq!(proxy.kernel.contents(), fresh.kernel.contents());
+            prop_assert_eq!(&proxy.tracked, &fresh.tracked);
+            prop_assert_eq!(proxy.maps.audit().unwrap(), 0);
+        }
+        proxy.apply(Change::Listed(model::Listing::default()));
+        prop_assert_eq!(proxy.kernel.contents(), Contents::default());
+        prop_assert!(proxy.tracked.is_empty() && proxy.router.owners().next().is_none());
+    }
+
+    #[test]
+    fn between_any_two_writes_a_packet_finds_a_backend_from_before_or_after(changes in changes()) {
+        let mut proxy = Proxy::new(ROOMY);
+        for change in changes {
+            let before = proxy.kernel.reachable();
+            proxy.cluster.apply(change, &mut |service| proxy.router.touch(service));
+            let allowed = &before | &proxy.afresh().kernel.reachable();
+            let kernel = proxy.kernel.clone();
+            proxy.kernel.watch(Some(Box::new(move || assert!(kernel.reachable().is_subset(&allowed)))));
+            proxy.route();
+            proxy.kernel.watch(None);
+        }
+    }
+
+    #[test]
+    fn a_restart_reads_back_what_was_written(changes in changes()) {
+        let mut proxy = Proxy::new(ROOMY);
+        changes.into_iter().for_each(|change| proxy.apply(change));
+        let before = proxy.kernel.contents();
+        let adopted = proxy.kernel.adopt();
+        prop_assert_eq!(&adopted.wanted, &proxy.maps.wanted);
+        prop_assert_eq!(proxy.kernel.contents(), before);
+        prop_assert!(proxy.router.frontends(&proxy.cluster, &Node::named("n0"), &NoEvictions).all(|(_, frontend)| adopted.holds(&frontend)));
+    }
+
+    #[test]
+    fn small_maps_are_never_overfilled_or_left_inconsistent(changes in changes()) {
+        let mut proxy = Proxy::new(6);
+        for change in changes {
+            proxy.apply(change);
+            prop_assert_eq!(proxy.kernel.reachable().len(), proxy.maps.used.backends);
+            prop_assert_eq!(proxy.maps.audit().unwrap(), 0);
+        }
+    }
+}
+
+fn set(proxy: &mut Proxy, n: u8, pods: std::ops::Range<u16>) {
+    let service_name = format!("s{n}");
+    let endpoints = pods.map(|pod| endpoint(&format!("10.{n}.{}.{}", pod / 256, pod % 256), "n1"));
+    proxy.apply(Change::Slice(
+        name(&service_name),
+        Some(slice(&service_name, endpoints)),
+    ));
+    proxy.apply(Change::Service(
+        name(&service_name),
+        Some(service(&service_name, &format!("10.96.0.{n}"))),
+    ));
+}
+
+#[test]
+fn an_oversized_service_leaves_room_for_the_others() {
+    let mut proxy = Proxy::new(64);
+    set(&mut proxy, 1, 0..100);
+    set(&mut proxy, 2, 0..8);
+    assert_eq!(
+        proxy.overflows,
+        [(
+            name("s1"),
+            Overflow::Backends {
+                served: 56,
+                wanted: 100
+            }
+        )]
+    );
+    assert_eq!(proxy.maps.read_backends(&tcp("10.96.0.2", 80)).len(), 8);
+
+    set(&mut proxy, 1, 90..100);
+    assert_eq!((proxy.overflows.len(), proxy.maps.used.backends), (1, 18));
+}
+
+#[test]
+fn replacing_one_backend_of_a_thousand_is_one_write() {
+    let mut proxy = Proxy::new(ROOMY);
+    set(&mut proxy, 1, 0..1000);
+    let writes = Rc::new(RefCell::new(0));
+    let counter = writes.clone();
+    proxy
+        .kernel
+        .watch(Some(Box::new(move || *counter.borrow_mut() += 1)));
+    set(&mut proxy, 1, 1..1001);
+    assert_eq!(*writes.borrow(), 1);
+}
+
+#[test]
+fn the_audit_undoes_a_deletion_a_change_and_an_addition() {
+    let mut proxy = Proxy::new(ROOMY);
+    set(&mut proxy, 1, 0..3);
+    let before = proxy.kernel.contents();
+    let [frontend, _] = encode::frontend_keys(&tcp("10.96.0.1", 80));
+    let stranger = encode::backend(&tcp("192.0.2.1", 1));
+    proxy
+        .kernel
+        .backends
+        .delete(&SlotKey { frontend, slot: 0 })
+        .unwrap();
+    proxy
+        .kernel
+        .backends
+        .put(&SlotKey { frontend, slot: 1 }, &stranger)
+        .unwrap();
+    proxy
+        .kernel
+        .frontends
+        .put(
+            &FrontendKey {
+                port: 81,
+                ..frontend
+            },
+            &Value::default(),
+        )
+        .unwrap();
+    assert_eq!(proxy.maps.audit().unwrap(), 3);
+    assert_eq!(proxy.kernel.contents(), before);
+}

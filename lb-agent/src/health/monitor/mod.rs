@@ -243,7 +243,7 @@ impl Monitor {
             .filter(|(_, record)| record.standing.is_evicted())
         {
             record.standing.strikes = 0;
-            record.probes.alarm(now);
+            record.probes.press(now);
             evicted.push(*backend);
         }
         evicted

@@ -22,6 +22,7 @@ pub struct NodeRecord {
     /// Empty until the Node has been fetched.
     pub addresses: Box<[IpAddr]>,
     pub is_silent: bool,
+    silent_since: Moment,
     pub back_at: Moment,
     port: u16,
     known_since: Moment,
@@ -31,7 +32,7 @@ pub struct NodeRecord {
 
 impl NodeRecord {
     pub fn silent_since(&self) -> Option<Moment> {
-        self.is_silent.then_some(self.probes.failing_since)
+        self.is_silent.then_some(self.silent_since)
     }
 
     fn target(&self) -> Option<SocketAddress> {
@@ -62,6 +63,7 @@ impl Monitor {
             NodeRecord {
                 probes,
                 is_silent,
+                silent_since: now,
                 ..NodeRecord::default()
             }
         });
@@ -209,14 +211,12 @@ impl Monitor {
         } else {
             passed_at
         };
-        // Only a failure after the answer counts: before it, the node may just have come back.
-        if node.is_silent
-            && node.probes.passes == 0
-            && since < answered_at
-            && answered_at < node.probes.failed_at
-        {
-            node.probes.proven = false;
-            self.set_silent(name, false, now, observer);
+        if node.probes.failures > 0 {
+            node.probes.contradict(answered_at, &self.settings);
+            if !node.probes.proven {
+                self.set_silent(name, false, now, observer);
+            }
+            self.book_node(name);
         }
     }
 
@@ -228,7 +228,10 @@ impl Monitor {
             .map(|(name, _)| name.clone())
             .collect();
         for name in silent {
-            self.on_node_used(&name, true, now);
+            self.nodes
+                .entry(name.clone())
+                .and_modify(|node| node.probes.press(now));
+            self.book_node(&name);
         }
     }
 
@@ -246,7 +249,7 @@ impl Monitor {
         else {
             return;
         };
-        node.is_silent = is_silent;
+        (node.is_silent, node.silent_since) = (is_silent, node.probes.failing_since);
         let backends = node.backends.clone();
         self.events.push_back(Event::NodeVerdict {
             node: name.clone(),
@@ -277,7 +280,7 @@ impl Monitor {
                 .get_mut(&backend)
                 .filter(|record| record.probes.proven)
             {
-                record.probes.alarm(now);
+                record.probes.press(now);
                 self.book_backend(&backend, now);
             }
         }

@@ -12,7 +12,9 @@ use crate::world::{PORT, TARGET_PORT, World};
 
 pub const ROWS: &[Row] = &[
     row!(one_client_port_reaches_one_backend_through_two_services),
-    row!(one_port_of_the_node_reaches_one_backend_through_two_services),
+    row!(one_port_of_the_node_reaches_one_backend_through_two_services).differs(
+        "the second TCP connect fails with EADDRNOTAVAIL, as both would be one connection",
+    ),
     row!(one_client_port_reaches_a_backend_through_a_service_and_then_directly),
     row!(one_client_port_reaches_a_backend_directly_and_then_through_a_service)
         .differs("over TCP the second connection is late by one SYN timeout"),
@@ -86,12 +88,26 @@ fn one_port_of_the_node_reaches_one_backend_through_two_services(w: &World) {
     let services = ["node-twin-a", "node-twin-b"].map(|name| w.service(name));
     w.apply(&services[0], [&w.remote]);
     w.publish(&services[1], [&w.remote]);
-    flows_share_a_port(
-        w,
-        services
-            .each_ref()
-            .map(|service| w.call(w.here(), cluster_ip(service))),
-    );
+    let calls = services
+        .each_ref()
+        .map(|service| w.call(w.here(), cluster_ip(service)));
+    if !w.is_holdfast() {
+        return flows_share_a_port(w, calls);
+    }
+    let [first, second] = calls.map(|call| call.over(Tcp).paths());
+    for (first, second) in first.into_iter().zip(second) {
+        let port = w.fresh_port();
+        let flow = first.open(first.dial().source_port(port));
+        let failure = second.dial().source_port(port).connect().err();
+        assert_eq!(
+            failure,
+            Some(Failure::from(std::io::Error::from_raw_os_error(
+                libc::EADDRNOTAVAIL
+            ))),
+            "{second}"
+        );
+        flow.is_unchanged();
+    }
 }
 
 fn one_client_port_reaches_a_backend_through_a_service_and_then_directly(w: &World) {

@@ -1,0 +1,6 @@
+//! Health in virtual time.
+
+mod budget;
+mod properties;
+mod verdicts;
+mod world;
