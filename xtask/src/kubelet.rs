@@ -1,10 +1,13 @@
 //! What a lab with real kubelets needs beyond the others.
 
+use std::fs;
 use std::path::Path;
 
 use anyhow::{Result, bail};
+use serde_json::json;
 
 use crate::conda::Package;
+use crate::dist::{Archive, Image};
 use crate::{debian, tools};
 
 pub const HELM: Package = Package {
@@ -51,12 +54,32 @@ pub fn prepare() -> Result<()> {
     for plugin in CNI_PLUGINS.keep {
         tools::link(&plugins.join(plugin))?;
     }
-    FROM_DEBIAN
-        .iter()
-        .try_for_each(|(program, packages)| link_from_debian(program, packages))
+    for (program, packages) in FROM_DEBIAN {
+        link_from_debian(program, packages)?;
+    }
+    make_pod_image()
 }
 
-fn link_from_debian(program: &str, packages: &[&str]) -> Result<()> {
+/// The image of the lab's pod sandboxes and workloads. A pod that mounts the node's `/usr` can run
+/// its programs too.
+fn make_pod_image() -> Result<()> {
+    let cache = tools::cache()?;
+    let mut files = Archive::default();
+    files.program("bin/busybox", &cache.join("bin/busybox"))?;
+    files.link("lib", "usr/lib");
+    files.link("lib64", "usr/lib64");
+    let image = Image {
+        repository: "localhost/busybox",
+        tag: "lab",
+        files,
+        config: json!({ "Cmd": ["busybox", "sleep", "1d"], "Env": ["PATH=/bin:/usr/bin"] }),
+    };
+    let path = cache.join("busybox.oci.tar");
+    fs::write(&path, image.to_tar()?)?;
+    tools::link(&path)
+}
+
+pub fn link_from_debian(program: &str, packages: &[&str]) -> Result<()> {
     let find = |root: &Path| {
         let places = ["usr/bin", "usr/sbin", "bin"].map(|bin| root.join(bin).join(program));
         places.into_iter().find(|path| path.is_file())

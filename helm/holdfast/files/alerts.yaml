@@ -1,0 +1,105 @@
+# A plain Prometheus rule file. It expects the agents to be scraped as the job `holdfast`.
+groups:
+  - name: holdfast
+    rules:
+      - alert: HoldfastAgentDown
+        expr: up{job="holdfast"} == 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "The agent on {{ $labels.instance }} does not answer."
+          description: >-
+            Its Services stay as they were, but new pods on that node have none and dead backends
+            are not evicted.
+
+      - alert: HoldfastNotReady
+        expr: holdfast_ready == 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "The agent on {{ $labels.instance }} is not ready."
+          description: >-
+            `lb-agent status` on that node says why.
+
+      - alert: HoldfastSourceStale
+        expr: holdfast_source_staleness_seconds > 300
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} has lost the apiserver."
+          description: >-
+            It serves the Services that it last saw and still evicts dead backends, but learns of no
+            changes.
+
+      - alert: HoldfastFailingOpen
+        expr: holdfast_fail_open_frontends > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Every backend of a Service looks dead from {{ $labels.instance }}."
+          description: >-
+            All of them stay in use. `lb-agent backends` on that node names them.
+
+      - alert: HoldfastNodeSilent
+        expr: holdfast_silent_nodes > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} cannot reach a node that still has endpoints."
+          description: >-
+            `lb-agent backends` on that node names the backends there.
+
+      - alert: HoldfastMapFilling
+        expr: holdfast_map_entries / holdfast_map_capacity > 0.9
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.map }} on {{ $labels.instance }} is over 90% full."
+          description: >-
+            Raise its HOLDFAST_MAX_* variable. `lb-agent run --help` lists them.
+
+      - alert: HoldfastServicesDoNotFit
+        expr: holdfast_overflowing_frontends > 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "Some Services do not fit the maps on {{ $labels.instance }}."
+          description: >-
+            `lb-agent status` on that node names them and the setting to raise.
+
+      - alert: HoldfastAttachFailed
+        expr: holdfast_tc_interfaces{mode="failed"} > 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "An interface on {{ $labels.instance }} has no Services."
+          description: >-
+            `lb-agent status` on that node names it and says why.
+
+      - alert: HoldfastPortsExhausted
+        expr: rate(holdfast_drops_total{reason="ports_exhausted"}[5m]) > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} drops new flows for want of source ports."
+          description: >-
+            Add backends to the busy Service, or give it externalTrafficPolicy Local.
+
+      - alert: HoldfastUnsupportedPorts
+        expr: max(holdfast_unsupported_ports) > 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Some Service ports use a protocol that Holdfast does not serve."
+          description: >-
+            `lb-agent status` on any node names them.

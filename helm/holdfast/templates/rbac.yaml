@@ -1,0 +1,40 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ include "holdfast.name" . }}
+  namespace: {{ .Release.Namespace }}
+  labels:
+    {{- include "holdfast.labels" . | nindent 4 }}
+---
+# A part of kube-proxy's role, system:node-proxier, and nothing that writes.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ include "holdfast.name" . }}
+  labels:
+    {{- include "holdfast.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [list, watch]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get, list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ include "holdfast.name" . }}
+  labels:
+    {{- include "holdfast.labels" . | nindent 4 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: {{ include "holdfast.name" . }}
+subjects:
+  - kind: ServiceAccount
+    name: {{ include "holdfast.name" . }}
+    namespace: {{ .Release.Namespace }}

@@ -1,0 +1,121 @@
+# Required. The apiservers' own addresses, such as https://192.0.2.1:6443. Never a ClusterIP or a
+# name that only cluster DNS knows: Holdfast is what makes those work.
+apiServers: []
+
+# The pods' networks, at most one of each family. Empty: tell pods by their interface.
+clusterCIDRs: []
+
+# The node addresses that serve NodePorts: CIDRs, or `primary` for those of the Node object.
+nodePortAddresses:
+  - primary
+
+# The devices that face outside. Empty: those with a default route or an address of the Node.
+uplinks: []
+
+# Whether traffic from outside to another node's backends may bypass this node's stack and firewall.
+directForwarding: true
+
+xdp:
+  # "off", native or generic. Attaching resets some network cards.
+  mode: "off"
+  # Empty: every uplink.
+  interfaces: []
+
+health:
+  # enforce evicts dead backends, observe only reports them, and "off" does not probe.
+  mode: enforce
+
+# error, warn, info or debug.
+logLevel: info
+
+# Further variables for the agent. Every flag of `lb-agent run` has a HOLDFAST_* variable.
+extraEnv: []
+
+# Replace the agents with pods that remove Holdfast's programs, maps and files from their nodes.
+cleanup: false
+
+image:
+  # The name that `cargo xtask dist` gives the image.
+  repository: localhost/holdfast
+  # Empty: the chart's appVersion.
+  tag: ""
+  # If set, it is used in place of the tag.
+  digest: ""
+  pullPolicy: IfNotPresent
+
+imagePullSecrets: []
+
+# Folders of the node.
+hostPaths:
+  # A mounted BPF file system. The pins go into its folder `holdfast`.
+  bpffs: /sys/fs/bpf
+  # The cgroup v2 mount. Beside cgroup v1 it is /sys/fs/cgroup/unified.
+  cgroupRoot: /sys/fs/cgroup
+  # Holds the snapshot and the admin socket. It must outlast a reboot.
+  stateDir: /var/lib/holdfast
+
+healthz:
+  # Serves /healthz and /livez. Cloud load balancers expect kube-proxy's port.
+  port: 10256
+
+metrics:
+  # Empty: 127.0.0.1, or every address if the PodMonitor is enabled.
+  bindAddress: ""
+  port: 10249
+  # Needs the Prometheus Operator.
+  podMonitor:
+    enabled: false
+    interval: 30s
+    labels: {}
+  # Alert rules. Needs the Prometheus Operator.
+  prometheusRule:
+    enabled: false
+    labels: {}
+  # A ConfigMap for Grafana's dashboard sidecar.
+  dashboard:
+    enabled: false
+    labels:
+      grafana_dashboard: "1"
+
+nodeSelector:
+  kubernetes.io/os: linux
+
+affinity: {}
+
+tolerations:
+  - operator: Exists
+
+priorityClassName: system-node-critical
+
+# The kernel charges the maps to the pod that made them, so a memory limit must cover them too.
+resources:
+  requests:
+    cpu: 50m
+    memory: 128Mi
+
+podLabels: {}
+
+podAnnotations: {}
+
+# Two agents cannot share a node, so there is no surge.
+updateStrategy:
+  type: RollingUpdate
+  rollingUpdate:
+    maxUnavailable: 1
+
+# How long a new agent must stay ready before an upgrade moves on.
+minReadySeconds: 5
+
+securityContext:
+  # The pins and the state folder belong to root.
+  runAsUser: 0
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities:
+    drop: [ALL]
+    add: [BPF, NET_ADMIN, PERFMON]
+  seccompProfile:
+    type: RuntimeDefault
+  # SELinux denies ordinary containers both bpf(2) and the node's folders.
+  seLinuxOptions:
+    type: spc_t
