@@ -62,14 +62,16 @@ impl ControlPlane {
                 format!("--service-cluster-ip-range={}", SERVICES.flag()),
                 "--service-account-issuer=https://kubernetes.default.svc".to_owned(),
                 "--authorization-mode=RBAC".to_owned(),
+                "--kubelet-preferred-address-types=InternalIP".to_owned(),
                 "--enable-priority-and-fairness=false".to_owned(),
             ];
             (address, master.spawn(&tool("kube-apiserver"), args))
         };
         let apiservers: Vec<_> = masters.iter().map(start).collect();
 
+        write_kubeconfig("admin.kubeconfig", ADMIN_TOKEN, apiservers[0].0, &authority);
         let control_plane = Self {
-            kubeconfig: write_kubeconfig(apiservers[0].0, &authority),
+            kubeconfig: write_kubeconfig("kubeconfig", PROXY_TOKEN, apiservers[0].0, &authority),
             apiservers,
             client: client(&authority),
             router: router.clone(),
@@ -183,7 +185,7 @@ fn start_etcd(host: &Host) -> String {
     url
 }
 
-fn write_kubeconfig(server: SocketAddr, authority: &Authority) -> PathBuf {
+fn write_kubeconfig(name: &str, token: &str, server: SocketAddr, authority: &Authority) -> PathBuf {
     let certificate = write_file("pki/ca.crt", authority.certificate());
     let kubeconfig = json!({
         "apiVersion": "v1",
@@ -192,11 +194,11 @@ fn write_kubeconfig(server: SocketAddr, authority: &Authority) -> PathBuf {
             "name": "lab",
             "cluster": { "server": format!("https://{server}"), "certificate-authority": certificate },
         }],
-        "users": [{ "name": "proxy", "user": { "token": PROXY_TOKEN } }],
-        "contexts": [{ "name": "lab", "context": { "cluster": "lab", "user": "proxy" } }],
+        "users": [{ "name": "lab", "user": { "token": token } }],
+        "contexts": [{ "name": "lab", "context": { "cluster": "lab", "user": "lab" } }],
         "current-context": "lab",
     });
-    write_file("kubeconfig", format!("{kubeconfig:#}"))
+    write_file(name, format!("{kubeconfig:#}"))
 }
 
 #[expect(

@@ -128,7 +128,7 @@ fn on_another_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
 }
 
 /// Runs `command` on `input`, and returns what it printed or why it failed.
-pub(crate) fn output_of(command: &mut Command, input: &str) -> Result<String, String> {
+pub fn output_of(command: &mut Command, input: &str) -> Result<String, String> {
     command
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())

@@ -48,12 +48,12 @@ fn mount_new(kind: &str, at: &Path) {
 }
 
 /// A path among the lab's files.
-pub(crate) fn lab_path(relative: impl AsRef<Path>) -> PathBuf {
+pub fn lab_path(relative: impl AsRef<Path>) -> PathBuf {
     Path::new(ROOT).join(relative)
 }
 
 /// Writes one of the lab's files and returns its path.
-pub(crate) fn write_file(relative: impl AsRef<Path>, contents: impl AsRef<[u8]>) -> PathBuf {
+pub fn write_file(relative: impl AsRef<Path>, contents: impl AsRef<[u8]>) -> PathBuf {
     let path = lab_path(relative);
     fs::create_dir_all(path.parent().expect("a path under the lab's root"))
         .and_then(|()| fs::write(&path, contents))
