@@ -194,7 +194,8 @@ impl Node {
         ));
     }
 
-    pub(crate) fn set_source(&self, flag: String) {
+    /// Sets the flag, such as `--kubeconfig=FILE`, that tells the next proxy where the objects are.
+    pub fn set_source(&self, flag: String) {
         *lock(&self.source) = flag;
     }
 
