@@ -28,6 +28,8 @@ fn main() -> Result<()> {
         ),
         format!("-Clinker={}", bpf_linker()?.display()),
         "-Clink-arg=--btf".to_owned(),
+        // Otherwise every `memset` and `memmove`, however short, becomes a byte-wise loop.
+        "-Clink-arg=--disable-expand-memcpy-in-order".to_owned(),
         "-Ctarget-cpu=v3".to_owned(),
     ];
     let target_dir = shared_target_dir(&out);

@@ -7,7 +7,7 @@ use core::ops::Add;
 
 /// By how much an edit changes the one's-complement sum of the bytes it touches.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Delta(u64);
+pub struct Delta(u32);
 
 /// A multiple of 0xffff, so zero in one's complement, and above any sum of a header's words.
 const LARGE_ZERO: u64 = 0xffff << 24;
@@ -18,22 +18,26 @@ impl Delta {
     /// The edit that turns words summing to `old` into words summing to `new`.
     #[inline(always)]
     pub const fn between(old: u64, new: u64) -> Self {
-        Self(LARGE_ZERO - old + new)
+        let sum = LARGE_ZERO - old + new;
+        Self((sum as u32 & 0xffff) + (sum as u32 >> 16) + (sum >> 32) as u32)
     }
 
-    /// The change in 16 bits, as the kernel's checksum helpers take it.
+    #[inline(always)]
+    pub const fn from_folded(folded: u16) -> Self {
+        Self(folded as u32)
+    }
+
+    /// The change in 16 bits, as flows store it and the kernel's checksum helpers take it.
     #[inline(always)]
     pub const fn folded(self) -> u16 {
-        let sum = (self.0 & 0xffff_ffff) + (self.0 >> 32);
-        let sum = (sum & 0xffff) + (sum >> 16);
-        let sum = (sum & 0xffff) + (sum >> 16);
+        let sum = (self.0 & 0xffff) + (self.0 >> 16);
         (sum + (sum >> 16)) as u16
     }
 
     /// The checksum that covers the edited bytes.
     #[inline(always)]
     pub const fn apply(self, checksum: u16) -> u16 {
-        !Self(self.0 + !checksum as u64).folded()
+        !Self(self.0 + !checksum as u32).folded()
     }
 
     /// As [`apply`](Self::apply), under UDP's rule that zero means "no checksum".

@@ -93,11 +93,14 @@ pub struct Flow<A> {
     pub checked: u32,
     /// Set for direct flows only.
     pub next_hop: NextHop,
+    /// What the rewrite does to checksums: the folded `Delta`s of the addresses and of the ports.
+    pub address_delta: u16,
+    pub port_delta: u16,
     /// TCP: this direction's initial sequence number.
     pub isn: u32,
     pub opened_at: Ticks,
     /// Zero. Old and new programs share these maps during an upgrade, so the size cannot change.
-    pub spare: [u32; 2],
+    pub spare: u32,
 }
 
 #[repr(C)]

@@ -10,6 +10,7 @@ use lb_common::{Counter, Flow, FlowFlags, FlowKey, Hook, Phase, Ticks, Tuple};
 
 use crate::{
     maps::{self, Ip, Scratch, Table, copy},
+    nat,
     packet::random,
     pipeline::Visit,
 };
@@ -156,7 +157,7 @@ pub fn draft<P, A: Ip>(visit: &Visit<P, A>, scratch: &mut Scratch<A>) {
     ] {
         (half.flags, half.phase, half.retries) = (flags, Phase::OPENING, 0);
         (half.seen_at, half.opened_at, half.checked) = (visit.now, visit.now, visit.epoch);
-        (half.isn, half.next_hop, half.spare) = (visit.header.sequence, Zeroable::zeroed(), [0; 2]);
+        (half.isn, half.next_hop, half.spare) = (visit.header.sequence, Zeroable::zeroed(), 0);
     }
     copy(&mut flow.to, &visit.header.key.tuple);
     reverse(&mut reply.to, &visit.header.key.tuple);
@@ -181,7 +182,10 @@ pub fn claim<A: Ip>(key: &FlowKey<A>, scratch: &mut Scratch<A>) -> bool {
 #[inline(never)]
 fn propose<A: Ip>(key: &FlowKey<A>, scratch: &mut Scratch<A>, keep_port: bool) {
     let Scratch {
-        flow, reply_key, ..
+        flow,
+        reply,
+        reply_key,
+        ..
     } = scratch;
     if !keep_port {
         let privileged = key.tuple.ports.source < UNPRIVILEGED_PORTS;
@@ -193,6 +197,10 @@ fn propose<A: Ip>(key: &FlowKey<A>, scratch: &mut Scratch<A>, keep_port: bool) {
         flow.to.ports.source = start + (random() % u32::from(end - start)) as u16;
     }
     answering(reply_key, &flow.to, key.protocol, key.partner_hook(flow));
+    flow.address_delta = nat::address_delta(&key.tuple, &flow.to).folded();
+    flow.port_delta = nat::port_delta(key.tuple.ports, flow.to.ports).folded();
+    // Replies undo the same change, and in one's complement the opposite is the complement.
+    (reply.address_delta, reply.port_delta) = (!flow.address_delta, !flow.port_delta);
 }
 
 #[inline(always)]

@@ -1,6 +1,6 @@
 //! Fragments after the first carry no ports, so they borrow those of the first.
 
-use lb_common::{Counter, FragmentKey, protocol};
+use lb_common::{Counter, Delta, FragmentKey, protocol};
 
 use crate::{
     flows,
@@ -30,8 +30,8 @@ pub fn follow_first<P: Packet, A: Ip>(packet: &P, header: &mut Header<A>) -> Ver
     let Some(flow) = flows::find(&header.key) else {
         return Verdict::Pass;
     };
-    match nat::rewrite_addresses(packet, &header.key.tuple, &flow.to) {
-        Some(_) => route::send(packet, header, flow),
+    match nat::rewrite_addresses(packet, &flow.to, Delta::from_folded(flow.address_delta)) {
+        Some(()) => route::send(packet, header, flow),
         None => drop_as(Counter::DropRewrite),
     }
 }

@@ -2,7 +2,7 @@
 //! way, quote included, or path MTU discovery and refusals would not reach the sender.
 
 use bytemuck::{Pod, Zeroable};
-use lb_common::{Counter, Delta, Flow, FlowFlags, Phase, Ports, Tuple, protocol};
+use lb_common::{Counter, Delta, FlowFlags, Phase, Ports, Tuple, protocol};
 
 use crate::{
     flows, lifecycle,
@@ -167,7 +167,8 @@ fn rewrite_outer<P: Packet, A: Ip>(
     body: Delta,
     to: &Tuple<A>,
 ) -> bool {
-    nat::rewrite_addresses(packet, &outer.key.tuple, to).is_some_and(|addresses| {
+    let addresses = nat::address_delta(&outer.key.tuple, to);
+    nat::rewrite_addresses(packet, to, addresses).is_some_and(|()| {
         let pseudo = if A::IS_V6 { addresses } else { Delta::NONE };
         packet
             .update_checksum(outer.transport::<P>() + ICMP_CHECKSUM, pseudo, body, false)
@@ -191,9 +192,10 @@ fn rewrite_quote<P: Packet, A: Ip>(
             .map(|()| Delta::between(old.into(), new.into()))
     };
     let mut rewrite = || {
-        let addresses = nat::write_addresses(packet, start, from, to)?;
-        let tuple =
-            addresses + nat::write_ports(packet, quoted.transport::<P>(), from.ports, to.ports)?;
+        let addresses = nat::address_delta(from, to);
+        let tuple = addresses + nat::port_delta(from.ports, to.ports);
+        nat::write_addresses(packet, start, to)?;
+        nat::write_ports(packet, quoted.transport::<P>(), to.ports)?;
         *change = tuple;
         if !A::IS_V6 {
             let old = packet.read(start + QUOTED_IPV4_CHECKSUM)?;

@@ -1,6 +1,6 @@
 //! Rewriting addresses and ports.
 
-use lb_common::{Delta, Family, Ports, Tuple};
+use lb_common::{Delta, Family, Flow, Ports, Tuple};
 
 use crate::{
     packet::Packet,
@@ -12,16 +12,15 @@ const IPV4_TTL: u32 = 8;
 const IPV6_ADDRESSES: u32 = 8;
 const IPV6_HOP_LIMIT: u32 = 7;
 
-/// Gives a TCP or UDP packet the tuple `to`.
+/// Gives a TCP or UDP packet the tuple that its flow says.
 #[inline(always)]
-pub fn rewrite<P: Packet, A: Family>(packet: &P, header: &Header<A>, to: &Tuple<A>) -> Option<()> {
-    let addresses = rewrite_addresses(packet, &header.key.tuple, to)?;
-    let ports = write_ports(
-        packet,
-        header.transport::<P>(),
-        header.key.tuple.ports,
-        to.ports,
-    )?;
+pub fn rewrite<P: Packet, A: Family>(packet: &P, header: &Header<A>, flow: &Flow<A>) -> Option<()> {
+    let (addresses, ports) = (
+        Delta::from_folded(flow.address_delta),
+        Delta::from_folded(flow.port_delta),
+    );
+    rewrite_addresses(packet, &flow.to, addresses)?;
+    write_ports(packet, header.transport::<P>(), flow.to.ports)?;
     // Branching on the protocol keeps the offset a constant for XDP's bounds checks.
     if header.is_tcp() {
         packet.update_checksum(header.checksum::<P>(), addresses, ports, false)
@@ -30,36 +29,25 @@ pub fn rewrite<P: Packet, A: Family>(packet: &P, header: &Header<A>, to: &Tuple<
     }
 }
 
-/// Gives the packet's own IP header the addresses of `to`. Returns the change to the pseudo-header.
+/// Gives the packet's own IP header the addresses of `to`, which changes its sum by `delta`.
 #[inline(always)]
 pub fn rewrite_addresses<P: Packet, A: Family>(
     packet: &P,
-    from: &Tuple<A>,
     to: &Tuple<A>,
-) -> Option<Delta> {
-    let delta = write_addresses(packet, 0, from, to)?;
+    delta: Delta,
+) -> Option<()> {
+    write_addresses(packet, 0, to)?;
     if A::IS_V6 {
         packet.note_ipv6_edit(delta);
-    } else {
-        packet.update_ipv4_checksum(delta)?;
+        return Some(());
     }
-    Some(delta)
+    packet.update_ipv4_checksum(delta)
 }
 
 /// Writes the addresses of the IP header at `start`, leaving checksums to the caller.
 #[inline(always)]
-pub fn write_addresses<P: Packet, A: Family>(
-    packet: &P,
-    start: u32,
-    from: &Tuple<A>,
-    to: &Tuple<A>,
-) -> Option<Delta> {
-    let sum = |source: &A, destination: &A| source.word_sum() + destination.word_sum();
-    let addresses = [to.source, to.destination];
-    let delta = Delta::between(
-        sum(&from.source, &from.destination),
-        sum(&addresses[0], &addresses[1]),
-    );
+pub fn write_addresses<P: Packet, A: Family>(packet: &P, start: u32, to: &Tuple<A>) -> Option<()> {
+    let addresses: &[A; 2] = bytemuck::from_bytes(&bytemuck::bytes_of(to)[..2 * size_of::<A>()]);
     packet.write(
         start
             + if A::IS_V6 {
@@ -67,17 +55,26 @@ pub fn write_addresses<P: Packet, A: Family>(
             } else {
                 IPV4_ADDRESSES
             },
-        &addresses,
-    )?;
-    Some(delta)
+        addresses,
+    )
 }
 
 /// Writes the ports of the transport header at `start`, leaving checksums to the caller.
 #[inline(always)]
-pub fn write_ports<P: Packet>(packet: &P, start: u32, from: Ports, to: Ports) -> Option<Delta> {
-    let word = |ports| bytemuck::cast::<Ports, u32>(swap_order(ports));
-    packet.write(start, &word(to))?;
-    Some(Delta::between(word(from).into(), word(to).into()))
+pub fn write_ports<P: Packet>(packet: &P, start: u32, to: Ports) -> Option<()> {
+    packet.write(start, &swap_order(to))
+}
+
+#[inline(always)]
+pub fn address_delta<A: Family>(from: &Tuple<A>, to: &Tuple<A>) -> Delta {
+    let sum = |tuple: &Tuple<A>| tuple.source.word_sum() + tuple.destination.word_sum();
+    Delta::between(sum(from), sum(to))
+}
+
+#[inline(always)]
+pub fn port_delta(from: Ports, to: Ports) -> Delta {
+    let word = |ports| bytemuck::cast::<Ports, u32>(swap_order(ports)).into();
+    Delta::between(word(from), word(to))
 }
 
 #[inline(always)]

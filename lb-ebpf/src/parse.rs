@@ -127,10 +127,13 @@ struct UdpHeader {
 /// Converts between network and host order.
 #[inline(always)]
 pub fn swap_order(ports: Ports) -> Ports {
-    Ports {
-        source: ports.source.to_be(),
-        destination: ports.destination.to_be(),
-    }
+    // As one word, since the key's hash would stall on reading it back after two narrower writes.
+    let word = bytemuck::cast::<Ports, u32>(ports);
+    bytemuck::cast(if cfg!(target_endian = "little") {
+        word.swap_bytes().rotate_left(16)
+    } else {
+        word
+    })
 }
 
 impl<A: Family> Header<A> {
@@ -225,7 +228,8 @@ impl<A: Family> Header<A> {
     /// Reads the TCP or UDP header. `None` for anything else, and if XDP must leave it to TC.
     #[inline(always)]
     pub fn read_transport<P: Packet>(&mut self, packet: &P) -> Option<()> {
-        let (ports, checksum) = match self.key.protocol {
+        let protocol = self.key.protocol;
+        let (ports, checksum) = match protocol {
             protocol::TCP => {
                 let tcp: TcpHeader = packet.read(self.transport::<P>())?;
                 self.sequence = u32::from_be(tcp.sequence);
@@ -240,7 +244,15 @@ impl<A: Family> Header<A> {
             }
             _ => return None,
         };
-        self.key.tuple.ports = swap_order(ports);
+        let [.., ports_word, last_word] =
+            bytemuck::cast_slice_mut::<_, u32>(core::slice::from_mut(&mut self.key))
+        else {
+            return None;
+        };
+        (*ports_word, *last_word) = (
+            bytemuck::cast(swap_order(ports)),
+            u32::from_ne_bytes([protocol, P::HOOK, 0, 0]),
+        );
         (!P::IS_XDP || checksum != self.pseudo_header_sum()).then_some(())
     }
 

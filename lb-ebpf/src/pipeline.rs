@@ -221,7 +221,7 @@ fn forward<P: Packet, A: Ip>(packet: &P, header: &Header<A>, flow: &Flow<A>) -> 
     if !route::can_send(packet, flow) {
         return Verdict::Pass;
     }
-    match nat::rewrite(packet, header, &flow.to) {
+    match nat::rewrite(packet, header, flow) {
         Some(()) => route::send(packet, header, flow),
         None => drop_as(Counter::DropRewrite),
     }

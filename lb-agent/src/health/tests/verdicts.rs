@@ -19,12 +19,26 @@ fn healthy() -> (World, Backend) {
 }
 
 #[test]
-fn traffic_to_a_dead_node_evicts_within_a_quarter_second() {
-    let (mut world, web) = healthy();
-    world.flow(web, true);
-    world.dead_nodes.insert("n1".into());
-    world.run_with_flows(ms(240), web, ms(40));
-    assert_eq!(world.state(web), State::Evicted(Cause::NodeSilent));
+fn traffic_finds_a_dead_node_at_any_point_of_the_probe_cycle() {
+    let flows_lost = |offset| {
+        let (mut world, web) = healthy();
+        world.run(ms(offset));
+        world.flow(web, true);
+        world.dead_nodes.insert("n1".into());
+        (1..100).find(|_| {
+            world.run_with_flows(ms(40), web, ms(40));
+            world.is_evicted(web)
+        })
+    };
+    let mut lost: Vec<_> = (0..1000)
+        .step_by(25)
+        .map(|offset| flows_lost(offset).unwrap())
+        .collect();
+    lost.sort_unstable();
+    assert!(
+        lost[lost.len() / 2] <= 4 && lost[lost.len() - 1] <= 7,
+        "{lost:?}"
+    );
 }
 
 #[test]
