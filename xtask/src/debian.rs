@@ -13,7 +13,7 @@ use crate::tools;
 /// that exists. apt checks them against the distribution's signed lists.
 pub fn unpack(name: &str, packages: &[&str]) -> Result<PathBuf> {
     let cache = tools::cache()?;
-    let folder = cache.join(format!("debian-{name}"));
+    let folder = folder(name)?;
     if folder.exists() {
         return Ok(folder);
     }
@@ -40,6 +40,10 @@ pub fn unpack(name: &str, packages: &[&str]) -> Result<PathBuf> {
     }
     fs::rename(unpacked, &folder)?;
     Ok(folder)
+}
+
+pub fn folder(name: &str) -> Result<PathBuf> {
+    Ok(tools::cache()?.join(format!("debian-{name}")))
 }
 
 fn download(packages: &[&str], folder: &Path, errors: Stdio) -> Result<()> {

@@ -2,12 +2,13 @@
 
 use anyhow::Result;
 
-use crate::{kubelet, shell, system, tools};
+use crate::{kubelet, old_kernel, shell, system, tools};
 
 pub fn run() -> Result<()> {
     tools::rust_source()?;
     prepare_lab()?;
     kubelet::prepare()?;
+    old_kernel::prepare()?;
     shell::step(format_args!(
         "The tools are in {}",
         tools::cache()?.display()
