@@ -7,7 +7,7 @@ mod shared;
 
 use aya_ebpf::{
     bindings::{TC_ACT_SHOT, TC_ACT_UNSPEC, xdp_action::*},
-    helpers::bpf_ktime_get_ns,
+    helpers::{bpf_ktime_get_ns, bpf_redirect},
     macros::{classifier, map, xdp},
     maps::{Array, HashMap, ProgramArray},
     programs::{TcContext, XdpContext},
@@ -42,6 +42,8 @@ static SCRIPT: Array<Script> = Array::with_max_entries(1, 0);
 static STAMPS: Array<u64> = Array::with_max_entries(BLOCKS + 1, 0);
 #[map]
 static TARGET: ProgramArray = ProgramArray::with_max_entries(1, 0);
+#[map]
+static OUTLET: Array<u32> = Array::with_max_entries(1, 0);
 #[map]
 static SINK: Array<Sink> = Array::with_max_entries(1, 0);
 
@@ -114,7 +116,10 @@ fn next_packet<const LENGTH: usize, const TRANSPORT: usize>(ctx: &XdpContext) ->
 
     // Each number has its complement in a field that nobody reads, so the checksums stay right.
     let (host, port) = (host.to_be(), port.to_be());
-    let frame = restore::<LENGTH>(ctx, script)?;
+    let frame = Frame::<LENGTH>::new(ctx.data(), ctx.data_end())?;
+    for word in 0..LENGTH / 8 {
+        frame.set(8 * word, script.frame[word]);
+    }
     if TRANSPORT == TRANSPORT_V4 {
         frame.set(IPV4_DESTINATION - 2, host);
         frame.set(IPV4_ID, !host);
@@ -127,21 +132,14 @@ fn next_packet<const LENGTH: usize, const TRANSPORT: usize>(ctx: &XdpContext) ->
     Some(())
 }
 
-/// Sends the script's frame. Pages are recycled as their last user left them, hence the copy.
+/// Redirects to the outlet, whose peer then finds frames in its ring, not ready-made skbs.
 #[xdp]
-pub fn send4(ctx: XdpContext) -> u32 {
-    send::<FRAME_V4>(&ctx)
-}
-
-#[xdp]
-pub fn send6(ctx: XdpContext) -> u32 {
-    send::<FRAME_V6>(&ctx)
-}
-
-#[inline(always)]
-fn send<const LENGTH: usize>(ctx: &XdpContext) -> u32 {
-    let frame = value(&SCRIPT, 0).and_then(|script| restore::<LENGTH>(ctx, script));
-    frame.map_or(XDP_ABORTED, |_| XDP_TX)
+pub fn feed(_: XdpContext) -> u32 {
+    // SAFETY: the helper only records the target.
+    OUTLET
+        .get(0)
+        .map_or(XDP_ABORTED, |&outlet| unsafe { bpf_redirect(outlet, 0) }
+            as u32)
 }
 
 /// Counts and drops the packets that the sink expects.
@@ -170,15 +168,6 @@ fn count(start: usize, end: usize) -> Option<()> {
         destination(TRANSPORT_V6)
     };
     (found == (sink.address, sink.port)).then(|| sink.packets += 1)
-}
-
-#[inline(always)]
-fn restore<const LENGTH: usize>(ctx: &XdpContext, script: &Script) -> Option<Frame<LENGTH>> {
-    let frame = Frame::new(ctx.data(), ctx.data_end())?;
-    for word in 0..LENGTH / 8 {
-        frame.set(8 * word, script.frame[word]);
-    }
-    Some(frame)
 }
 
 #[inline(always)]

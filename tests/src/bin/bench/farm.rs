@@ -1,10 +1,11 @@
 //! Thousands of live backends for the price of one socket: a node that answers for a whole subnet.
 
-use std::io::{Read, Write};
-use std::net::{Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
-use std::{io, thread};
+use std::collections::VecDeque;
+use std::io::{self, Write};
+use std::net::{Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpListener};
+use std::thread;
 
-use lb_tests::{Addresses, Endpoint, Family, Lab, Node};
+use lb_tests::{Addresses, Endpoint, Family, Host, Lab, Node};
 use serde_json::json;
 use socket2::{Domain, Socket, Type};
 
@@ -14,10 +15,16 @@ const V6: Ipv6Addr = Ipv6Addr::new(0xfd00, 0x244, 0x8000, 0, 0, 0, 0, 0);
 /// How many addresses of each family a farm has.
 pub const SIZE: usize = 32_000;
 
-/// Its TCP servers speak the lab's protocol, each under the name of the address that was dialled.
+/// Connections that a greeter keeps open, so that their clients can finish.
+const KEPT_OPEN: usize = 256;
+
+/// A TCP server on all addresses of a host, until dropped. It answers the lab's question before it
+/// is asked, under the name of the address that was dialled, and so needs only one thread.
+pub struct Greeter(Socket);
+
 pub struct Farm {
     node_name: String,
-    listeners: Vec<Socket>,
+    _greeters: Vec<Greeter>,
 }
 
 impl Farm {
@@ -36,10 +43,10 @@ impl Farm {
                 other.ip(&format!("route add {subnet} via {via}"));
             }
         }
-        let serve = |port| listen(node, port).expect("serve a farm");
+        let serve = |port| Greeter::start(node, port);
         Self {
             node_name: node.name().to_owned(),
-            listeners: ports.into_iter().map(serve).collect(),
+            _greeters: ports.into_iter().map(serve).collect(),
         }
     }
 
@@ -56,33 +63,43 @@ impl Farm {
     }
 }
 
-impl Drop for Farm {
+impl Greeter {
+    pub fn start(host: &Host, port: u16) -> Self {
+        let listen = || {
+            let socket = host.socket(Domain::IPV6, Type::STREAM, None)?;
+            socket.set_only_v6(false)?;
+            socket.set_reuse_address(true)?;
+            socket.bind(&SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)).into())?;
+            socket.listen(1024)?;
+            io::Result::Ok((socket.try_clone()?.into(), socket))
+        };
+        let (listener, socket) = listen().expect("listen");
+        thread::spawn(move || greet(&listener));
+        Self(socket)
+    }
+
+    /// Closes the port, which fails `accept` and so ends the thread.
+    pub fn stop(&self) {
+        // It fails only if the port is closed already.
+        let _ = self.0.shutdown(Shutdown::Both);
+    }
+}
+
+impl Drop for Greeter {
     fn drop(&mut self) {
-        for listener in &self.listeners {
-            // This fails `accept`, which ends the listener's thread.
-            let _ = listener.shutdown(Shutdown::Both);
-        }
+        self.stop();
     }
 }
 
-fn listen(node: &Node, port: u16) -> io::Result<Socket> {
-    let socket = node.socket(Domain::IPV6, Type::STREAM, None)?;
-    socket.set_only_v6(false)?;
-    socket.bind(&SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)).into())?;
-    socket.listen(1024)?;
-    let listener = TcpListener::from(socket.try_clone()?);
-    thread::spawn(move || {
-        while let Ok((stream, peer)) = listener.accept() {
-            thread::spawn(move || greet(&stream, peer));
+fn greet(listener: &TcpListener) {
+    let mut open = VecDeque::new();
+    while let Ok((mut stream, peer)) = listener.accept() {
+        if let Ok(dialled) = stream.local_addr() {
+            // A client that has gone needs no answer.
+            let _ =
+                stream.write_all(format!("{} {peer}\n", dialled.ip().to_canonical()).as_bytes());
         }
-    });
-    Ok(socket)
-}
-
-fn greet(mut stream: &TcpStream, peer: SocketAddr) -> io::Result<()> {
-    let greeting = format!("{} {peer}\n", stream.local_addr()?.ip().to_canonical());
-    while stream.read(&mut [0; 64])? > 0 {
-        stream.write_all(greeting.as_bytes())?;
+        open.push_front(stream);
+        open.truncate(KEPT_OPEN);
     }
-    Ok(())
 }

@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Deserializer, Serialize};
 
+use crate::measure::{median, worst};
+
 /// The time until something that did not happen while it was watched. In JSON it is `null`.
 pub const NEVER: f64 = f64::INFINITY;
 
@@ -43,6 +45,18 @@ impl Figure {
             aim: None,
             charted: false,
         }
+    }
+
+    /// The median and the worst of some runs, beside kube-proxy's if it had any.
+    pub fn of_runs(name: &str, unit: &str, ours: &[f64], kube_proxy: &[f64]) -> [Self; 2] {
+        let figure = |which, pick: fn(Vec<f64>) -> f64| {
+            let figure = Self::new(format!("{name}, {which}"), unit, pick(ours.to_vec()));
+            match kube_proxy {
+                [] => figure,
+                theirs => figure.beside("kube-proxy", pick(theirs.to_vec())),
+            }
+        };
+        [figure("median", median), figure("worst", worst)]
     }
 
     pub fn beside(self, name: &str, value: f64) -> Self {

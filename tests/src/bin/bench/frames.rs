@@ -50,9 +50,9 @@ impl Device {
     }
 
     /// A padded TCP frame for this device.
-    pub fn tcp(self, ends: Ends, segment: Segment) -> Vec<u8> {
+    pub fn tcp(self, ends: Ends, segment: Segment, window: u16) -> Vec<u8> {
         let sequence = u32::from(segment == Segment::Ack);
-        let mut tcp = TcpHeader::new(ends.from.port(), ends.to.port(), sequence, 0);
+        let mut tcp = TcpHeader::new(ends.from.port(), ends.to.port(), sequence, window);
         (tcp.syn, tcp.ack) = (segment != Segment::Ack, segment != Segment::Syn);
         tcp.acknowledgment_number = tcp.ack.into();
         let mut frame = Vec::with_capacity(FRAME_V6);

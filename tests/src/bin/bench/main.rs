@@ -1,13 +1,22 @@
 //! The part of `cargo xtask bench` that runs as root. Each benchmark's module defines its figures.
 
+mod catalogue;
 mod chart;
+mod crowd;
+mod failover;
 mod farm;
 mod figure;
+mod forwarding;
 mod frames;
+mod growth;
+mod maps;
 mod measure;
+mod overhead;
 mod packet;
 mod programs;
+mod recovery;
 mod report;
+mod scale;
 #[path = "../../../floor/src/shared.rs"]
 mod shared;
 
@@ -52,12 +61,30 @@ struct Options {
 enum Benchmark {
     /// Nanoseconds a packet in XDP, against the floor program
     Packet,
+    /// Packets a second per core through a NodePort, in XDP and TC
+    Forwarding,
+    /// The cost of a connect, and the cost to traffic that is not for a Service
+    Overhead,
+    /// What clients see when a node or a backend dies
+    Failover,
+    /// Restart, reboot, a lost apiserver and tampering, in a small cluster
+    Recovery,
+    /// Start, change, memory, CPU, connect and recovery among 10,000 Services
+    Scale,
+    /// Up to 100,000 Services, and a Service of 5,000 endpoints
+    Growth,
 }
 
 impl Benchmark {
     fn run(self, options: &Options) -> Vec<Figure> {
         match self {
             Self::Packet => packet::run(options),
+            Self::Forwarding => forwarding::run(options),
+            Self::Overhead => overhead::run(options),
+            Self::Failover => failover::run(options),
+            Self::Recovery => recovery::run(options),
+            Self::Scale => scale::run(options),
+            Self::Growth => growth::run(options),
         }
     }
 }

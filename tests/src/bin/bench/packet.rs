@@ -186,7 +186,13 @@ impl<'a> Rig<'a> {
     /// Takes the first `count` flows through their handshakes.
     pub fn establish(&mut self, family: Family, count: u32) {
         self.programs.aim_at(&self.shipped);
-        let relay = |ends, segment| self.programs.relay(&self.uplink.tcp(ends, segment));
+        // One checksum in 65,536 looks unfinished, and XDP leaves such packets to TC. With another
+        // window the checksum is another.
+        let relay = |ends, segment| {
+            let mut frames = (0..2).map(|window| self.uplink.tcp(ends, segment, window));
+            let sent = frames.find_map(|frame| self.programs.relay(&frame));
+            sent.expect("XDP forwards the handshake")
+        };
         self.node.enter(|| {
             for ends in (0..count).map(|flow| self.ends(family, flow)) {
                 let inside = relay(ends, Segment::Syn);
@@ -232,7 +238,7 @@ impl<'a> Rig<'a> {
     fn template(&self, family: Family, segment: Segment) -> Vec<u8> {
         let from = (client(family, 0), 0).into();
         let to = self.node.port(family, self.node_port);
-        self.uplink.tcp(Ends { from, to }, segment)
+        self.uplink.tcp(Ends { from, to }, segment, 0)
     }
 }
 

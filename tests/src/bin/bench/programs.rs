@@ -4,7 +4,9 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 
 use aya::maps::{Array, HashMap, ProgramArray};
-use aya::programs::{ProgramFd, TestRun, TestRunOptions, Xdp};
+use aya::programs::{
+    ProgramFd, SchedClassifier, TcAttachType, TestRun, TestRunOptions, Xdp, XdpMode,
+};
 use aya::{Ebpf, Pod};
 use bytemuck::Zeroable;
 
@@ -27,6 +29,13 @@ unsafe impl Pod for Sink {}
 pub enum Flows {
     Among { first: u32, count: u32 },
     NewFrom(u32),
+}
+
+/// Where a sink is attached.
+#[derive(Clone, Copy)]
+pub enum Hook {
+    Xdp,
+    Tc,
 }
 
 /// One copy of the programs and their maps, for one core. Its packets appear on one device, so it
@@ -82,8 +91,8 @@ impl Programs {
             .expect("set the target");
     }
 
-    /// Runs the target on a frame, which it must send back out.
-    pub fn relay(&self, frame: &[u8]) -> Ends {
+    /// Runs the target on a frame. `None` unless it sends the frame back out.
+    pub fn relay(&self, frame: &[u8]) -> Option<Ends> {
         self.bounce("relay", frame, 1)
     }
 
@@ -104,13 +113,66 @@ impl Programs {
         let is_v4 = frame.len() == FRAME_V4;
         let program = if is_v4 { "replay4" } else { "replay6" };
         let last = self.bounce(program, frame, blocks * BLOCK + 1);
+        let last = last.expect("the last packet is forwarded");
 
         let stamp = |block| self.get::<u64>("STAMPS", block);
         let blocks = (0..blocks).map(|block| (stamp(block + 1) - stamp(block)) as f64);
         (median(blocks) / f64::from(BLOCK), last)
     }
 
-    fn bounce(&self, program: &str, frame: &[u8], repeat: u32) -> Ends {
+    /// Counts what arrives at the device, which has this name.
+    pub fn attach_sink(&mut self, device: &str, hook: Hook) {
+        let mut attach = || match hook {
+            Hook::Xdp => {
+                let sink = self
+                    .ebpf
+                    .program_mut("sink_xdp")
+                    .expect("a program of lb-floor");
+                <&mut Xdp>::try_from(sink)?
+                    .attach(device, XdpMode::Driver)
+                    .map(drop)
+            }
+            Hook::Tc => {
+                let sink = self
+                    .ebpf
+                    .program_mut("sink_tc")
+                    .expect("a program of lb-floor");
+                let sink = <&mut SchedClassifier>::try_from(sink)?;
+                sink.load()?;
+                sink.attach(device, TcAttachType::Ingress).map(drop)
+            }
+        };
+        attach().expect("attach a sink");
+    }
+
+    /// Makes the device send whatever arrives at `inlet`, as XDP frames.
+    pub fn attach_feed(&mut self, inlet: &str) {
+        self.put("OUTLET", self.device.index);
+        let feed = self
+            .ebpf
+            .program_mut("feed")
+            .expect("a program of lb-floor");
+        <&mut Xdp>::try_from(feed)
+            .and_then(|feed| feed.attach(inlet, XdpMode::Driver))
+            .expect("attach the feed");
+    }
+
+    /// Makes the sink count, from zero, the packets for `backend`.
+    pub fn expect(&mut self, backend: SocketAddr) {
+        let sink = Sink {
+            address: last_word(backend),
+            port: backend.port().to_be(),
+            is_v6: backend.is_ipv6().into(),
+            packets: 0,
+        };
+        self.put("SINK", sink);
+    }
+
+    pub fn delivered(&self) -> u64 {
+        self.get::<Sink>("SINK", 0).packets
+    }
+
+    fn bounce(&self, program: &str, frame: &[u8], repeat: u32) -> Option<Ends> {
         let mut output = vec![0; frame.len()];
         let context = self.context(frame);
         let result = self.xdp(program).test_run(TestRunOptions {
@@ -121,8 +183,7 @@ impl Programs {
             ..TestRunOptions::new()
         });
         let verdict = result.expect("a test run").return_value;
-        assert_eq!(verdict, XDP_TX, "not forwarded: {output:02x?}");
-        Ends::of(&output)
+        (verdict == XDP_TX).then(|| Ends::of(&output))
     }
 
     /// `struct xdp_md`.

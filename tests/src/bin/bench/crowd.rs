@@ -1,0 +1,102 @@
+//! A cluster with many Services, and a node each for Holdfast, kube-proxy and no proxy at all.
+
+use std::fs;
+use std::net::SocketAddr;
+use std::time::Instant;
+
+use lb_tests::Family::V4;
+use lb_tests::Protocol::Tcp;
+use lb_tests::{Lab, Node, Pod, Proxy, Source};
+
+use crate::catalogue;
+use crate::farm::Farm;
+use crate::maps::lose_kernel_state;
+use crate::measure::{await_answer, serving_after};
+use crate::packet::TARGET_PORT;
+
+const FARM: usize = 2;
+const HOLDFAST: usize = 3;
+const KUBE_PROXY: usize = 4;
+const NO_PROXY: usize = 5;
+
+pub struct Crowd {
+    /// A pod on each of the client nodes.
+    pub clients: [Pod; 3],
+    pub farm: Farm,
+    /// Services from all over the catalogue. A proxy is serving once they all answer.
+    pub sample: Vec<SocketAddr>,
+    pub lab: Lab,
+}
+
+impl Crowd {
+    /// Holdfast is serving; kube-proxy has yet to be started.
+    pub fn start(apiservers: u8, services: usize) -> Self {
+        let builder = Lab::builder().nodes(6).proxy(Proxy::None);
+        let lab = builder.source(Source::ApiServers(apiservers)).start();
+        let farm = Farm::start(&lab, lab.node(FARM), [TARGET_PORT]);
+        let etcd = if apiservers == 1 {
+            lab.node(0)
+        } else {
+            lab.router()
+        };
+        catalogue::store(etcd, services, lab.node(FARM).name());
+
+        // Objects reach an apiserver's cache in order, and no proxy's time is to include that.
+        let marker = lab.service("marker").port(Tcp, 80, TARGET_PORT);
+        lab.apply(&marker.slices([farm.endpoint(0)]));
+        lab.apply(&marker);
+        let clients =
+            [HOLDFAST, KUBE_PROXY, NO_PROXY].map(|n| lab.node(n).pod(&format!("client-{n}")));
+        let crowd = Self {
+            clients,
+            farm,
+            sample: sample(services),
+            lab,
+        };
+        crowd.holdfast().start_proxy(Proxy::holdfast());
+        await_answer(&crowd.clients[0], marker.cluster_ip(V4, 80), |_| true);
+        crowd
+    }
+
+    pub fn farm_node(&self) -> &Node {
+        self.lab.node(FARM)
+    }
+
+    pub fn holdfast(&self) -> &Node {
+        self.lab.node(HOLDFAST)
+    }
+
+    pub fn kube_proxy(&self) -> &Node {
+        self.lab.node(KUBE_PROXY)
+    }
+
+    /// Those of Holdfast, of kube-proxy and of no proxy.
+    pub fn client_nodes(&self) -> [&Node; 3] {
+        [HOLDFAST, KUBE_PROXY, NO_PROXY].map(|n| self.lab.node(n))
+    }
+
+    /// Starts it afresh, with no pins and no snapshot. Returns the seconds until it serves.
+    pub fn start_holdfast(&self) -> f64 {
+        let node = self.holdfast();
+        node.proxy().kill();
+        lose_kernel_state(node);
+        fs::remove_dir_all(node.agent().state_dir()).expect("remove the snapshot");
+        let start = Instant::now();
+        node.proxy().start();
+        serving_after(start, &self.clients[0], &self.sample)
+    }
+
+    /// Returns the seconds until it serves.
+    pub fn start_kube_proxy(&self) -> f64 {
+        let start = Instant::now();
+        self.kube_proxy().start_proxy(Proxy::Nftables);
+        serving_after(start, &self.clients[1], &self.sample)
+    }
+}
+
+/// Twenty of the first `services`, with the first and the last.
+pub fn sample(services: usize) -> Vec<SocketAddr> {
+    (0..20)
+        .map(|n| catalogue::cluster_ip(n * (services - 1) / 19))
+        .collect()
+}

@@ -1,0 +1,77 @@
+//! An agent's pinned maps, read and changed directly: `bpftool` is too slow to time things by.
+
+use std::fs;
+use std::net::{Ipv6Addr, SocketAddr};
+
+use aya::maps::{HashMap, Map, MapData};
+use bytemuck::pod_read_unaligned;
+use lb_common::{Address, Backend, SlotKey};
+use lb_tests::Node;
+
+type Key = [u8; size_of::<SlotKey>()];
+type Value = [u8; size_of::<Backend>()];
+
+/// The map `lb_backends`.
+pub struct Slots(HashMap<MapData, Key, Value>);
+
+impl Slots {
+    pub fn of(node: &Node) -> Self {
+        let map = MapData::from_pin(node.agent().bpffs().join("lb_backends"));
+        let map = map.and_then(|map| Map::HashMap(map).try_into());
+        Self(map.expect("open lb_backends"))
+    }
+
+    /// The backend of every slot.
+    pub fn backends(&self) -> impl Iterator<Item = SocketAddr> {
+        self.0.iter().flatten().map(|(_, value)| {
+            let backend: Backend = pod_read_unaligned(&value);
+            socket_address(backend.address, backend.port)
+        })
+    }
+
+    /// Deletes the slots of a frontend, behind the agent's back.
+    pub fn delete(&mut self, frontend: SocketAddr) {
+        let is_its = |key: &Key| {
+            let key = pod_read_unaligned::<SlotKey>(key).frontend;
+            socket_address(key.address, key.port) == frontend
+        };
+        let keys: Vec<_> = self.0.keys().flatten().filter(is_its).collect();
+        assert!(!keys.is_empty(), "{frontend} has no slots");
+        for key in keys {
+            self.0.remove(&key).expect("delete a slot");
+        }
+    }
+}
+
+/// Does to a stopped agent's maps and links what a reboot would.
+pub fn lose_kernel_state(node: &Node) {
+    let (state, aside) = (
+        node.agent().state_dir(),
+        node.agent().state_dir().with_extension("aside"),
+    );
+    // `cleanup` removes the snapshot too, which a reboot does not.
+    fs::rename(&state, &aside).expect("set the state aside");
+    node.agent().cleanup();
+    fs::rename(&aside, &state).expect("put the state back");
+}
+
+/// What the kernel charges for all of an agent's pinned maps, in MiB.
+pub fn kernel_memory(node: &Node) -> f64 {
+    let pins = fs::read_dir(node.agent().bpffs())
+        .expect("list the pins")
+        .flatten();
+    let maps = pins.filter(|pin| pin.file_name().to_string_lossy().starts_with("lb_"));
+    let bytes = maps.map(|pin| {
+        let map = node.run(&format!(
+            "bpftool --json map show pinned {}",
+            pin.path().display()
+        ));
+        let map: serde_json::Value = serde_json::from_str(&map).expect("JSON from bpftool");
+        map["bytes_memlock"].as_f64().expect("a map has a size")
+    });
+    bytes.sum::<f64>() / f64::from(1 << 20)
+}
+
+fn socket_address(address: Address, port: u16) -> SocketAddr {
+    (Ipv6Addr::from(address.octets).to_canonical(), port).into()
+}
