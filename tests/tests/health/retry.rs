@@ -1,0 +1,128 @@
+//! A connection to a dead backend is late rather than lost, with or without the agent.
+
+use std::thread;
+
+use lb_tests::Protocol::Tcp;
+use lb_tests::{Failure, Family, Host, SETTLE, eventually};
+
+use self::Agent::{Killed, Running};
+use crate::world::Death::{self, Node, Process};
+use crate::world::{Kind, PATIENT, RETRIES, World, assert_served_by, filter, finish, next, seen};
+
+crate::tests![
+    no_connection_fails(Node, Running),
+    no_connection_fails(Node, Killed),
+    no_connection_fails(Process, Running),
+    no_connection_fails(Process, Killed),
+    the_client_is_refused_when_every_backend_refuses(Running),
+    the_client_is_refused_when_every_backend_refuses(Killed),
+    a_late_syn_ack_hangs_nothing,
+];
+
+#[derive(PartialEq)]
+enum Agent {
+    Running,
+    Killed,
+}
+
+fn no_connection_fails(death: Death, agent: Agent) {
+    let w = World::new();
+    let web = w.expose(Kind::Web);
+    if agent == Killed {
+        w.here().proxy().kill();
+    }
+    w.kill_victim(death);
+
+    let node_ports = Family::BOTH.map(|family| web.node_port(w.here(), family));
+    let loads = [
+        web.load(&w.client, PATIENT),
+        web.load_at(w.lab.outside(), node_ports, PATIENT),
+    ];
+    next(&loads[0], 80);
+    for load in loads {
+        assert_served_by(&load.stop(), &["survivor"]);
+    }
+    if agent == Killed {
+        assert_eq!(
+            w.programmed(&web, &w.both()),
+            Ok(()),
+            "only retry can have helped"
+        );
+    }
+}
+
+fn the_client_is_refused_when_every_backend_refuses(agent: Agent) {
+    let w = World::new();
+    let web = w.expose(Kind::Web);
+    if agent == Killed {
+        w.here().proxy().kill();
+    }
+    w.survivor.kill();
+    w.victim.kill();
+
+    let node_ports = Family::BOTH.map(|family| web.node_port(w.here(), family));
+    let loads = [
+        web.load(&w.client, PATIENT),
+        web.load_at(w.lab.outside(), node_ports, PATIENT),
+    ];
+    next(&loads[0], 40);
+    for load in loads {
+        for attempt in load.stop().attempts() {
+            assert_eq!(attempt.outcome, Err(Failure::Refused));
+        }
+    }
+}
+
+/// Both backends' answers are held back until every connection has moved on from its first choice.
+/// Then the victim's arrive, also for connections that are now waiting for the survivor.
+fn a_late_syn_ack_hangs_nothing() {
+    const CONNECTIONS: usize = 40;
+    const SYN_ACK: &str = "tcp flags & (syn | ack) == syn | ack";
+    // No verdict may take a backend away.
+    let w = World::with_flags(&["--probe-fall=100", "--probe-timeout=10s"]);
+    let web = w.expose(Kind::Web);
+    let to_client = |verdict| {
+        let client = w.client.addresses();
+        format!(
+            "ip daddr {} {SYN_ACK} {verdict}\nip6 daddr {} {SYN_ACK} {verdict}",
+            client.v4, client.v6
+        )
+    };
+    let release = |backend: &Host| {
+        backend.nft("flush chain inet test rules");
+        filter(backend, "output", &to_client("counter name seen"));
+    };
+    for pod in w.both() {
+        filter(pod, "output", &to_client("drop"));
+    }
+
+    let connections = thread::scope(|scope| {
+        let dial = |n: usize| {
+            w.client
+                .dial(Tcp, web.cluster_ip(Family::BOTH[n % 2]))
+                .timeout(SETTLE)
+        };
+        let dialling: Vec<_> = (0..CONNECTIONS)
+            .map(|n| scope.spawn(move || dial(n).connect()))
+            .collect();
+        w.await_metric(RETRIES, CONNECTIONS as f64);
+        release(&w.victim.pod);
+        eventually("the victim answers late", SETTLE, || {
+            seen(&w.victim.pod) >= CONNECTIONS as u64 / 2
+        });
+        release(&w.survivor.pod);
+        let connections = dialling.into_iter().map(|thread| thread.join().unwrap());
+        connections
+            .collect::<Result<Vec<_>, _>>()
+            .expect("every handshake completes")
+    });
+
+    for connection in &connections {
+        let first = connection.ask().expect("an answer");
+        assert_eq!(connection.ask(), Ok(first));
+    }
+    assert_served_by(
+        &finish(web.load(&w.client, PATIENT)),
+        &["survivor", "victim"],
+    );
+}
