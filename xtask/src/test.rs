@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use crate::{cargo, lab, setup, shell, tools};
+use crate::{cargo, dist, kubelet, lab, old_kernel, setup, shell, tools};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -17,6 +17,8 @@ pub fn run(args: &Args) -> Result<()> {
     }
     tools::rust_source()?;
     setup::prepare_lab()?;
+    kubelet::prepare()?;
+    old_kernel::prepare()?;
 
     // One selection of packages for every step, so that dependencies are built once.
     shell::step("Unit tests");
@@ -24,6 +26,7 @@ pub fn run(args: &Args) -> Result<()> {
     shell::run(cargo::command("test --doc").args(filter))?;
     let suites = cargo::build("test --no-run --test *")?;
     let agent = cargo::agent()?;
+    dist::build(&agent)?;
 
     let mut failed = Vec::new();
     for suite in suites.iter().filter(|artifact| artifact.is_suite) {

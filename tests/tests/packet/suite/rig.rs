@@ -19,7 +19,15 @@ use super::wire::{Link, Mac, Packet};
 
 pub const PORT: u16 = 80;
 pub const TARGET: u16 = 8080;
-const FLAGS: [&str; 5] = ["--xdp=generic", "--uplink", "eth0", "wide", "narrow"];
+/// Retry needs health on, but no case wants an eviction, however slow the machine.
+const FLAGS: [&str; 6] = [
+    "--probe-fall=100",
+    "--xdp=generic",
+    "--uplink",
+    "eth0",
+    "wide",
+    "narrow",
+];
 const SIDE_NEIGHBOUR: Mac = [2, 0, 0, 0, 9, 9];
 
 pub struct Rig {
