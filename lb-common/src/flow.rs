@@ -88,6 +88,7 @@ pub struct Flow<A> {
     /// A [`Phase`], equal in both halves.
     pub phase: u8,
     pub retries: u8,
+    /// For an established flow, noted only once in each epoch.
     pub seen_at: Ticks,
     /// The epoch in which the next hop, and a UDP flow's backend, were last found valid.
     pub checked: u32,
@@ -193,7 +194,9 @@ impl<A> Flow<A> {
         let timeout = match (protocol, self.phase) {
             (protocol::TCP, Phase::ESTABLISHED) if self.is(FlowFlags::FINISHED) => 3600 * SECOND,
             (protocol::TCP, Phase::ESTABLISHED) => 86_400 * SECOND,
-            (protocol::TCP, _) | (_, Phase::ESTABLISHED) => 120 * SECOND,
+            (protocol::TCP, _) => 120 * SECOND,
+            // Netfilter's 120 s, and room for the longest epoch.
+            (_, Phase::ESTABLISHED) => 180 * SECOND,
             _ => 30 * SECOND,
         };
         now.millis_since(self.seen_at) > timeout

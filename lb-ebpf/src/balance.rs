@@ -63,7 +63,12 @@ pub fn enter<P: Packet, A: Ip>(
     {
         return deny(Counter::DropSourceRange, key);
     }
-    let origin = origin::<A>(visit.packet.ifindex(), &choice.client);
+    let is_origin_moot = frontend.masquerade == Masquerade::ALWAYS && frontend.has_inside == 0;
+    let origin = if is_origin_moot {
+        Origin::Outside
+    } else {
+        origin::<A>(visit.packet.ifindex(), &choice.client)
+    };
     let frontend = if origin == Origin::LocalPod {
         select::for_inside(frontend, &mut choice.member.frontend)
     } else {

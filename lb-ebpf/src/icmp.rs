@@ -77,81 +77,87 @@ fn classify<A: Ip>(icmp: &IcmpHeader) -> Option<Error> {
 #[inline(never)]
 pub fn translate<P: Packet, A: Ip>(
     packet: &P,
-    header: &Header<A>,
-    scratch: &mut Scratch<A>,
-) -> Verdict {
-    inspect(packet, header, scratch).unwrap_or(Verdict::Pass)
-}
-
-#[inline(always)]
-fn inspect<P: Packet, A: Ip>(
-    packet: &P,
     outer: &Header<A>,
     scratch: &mut Scratch<A>,
-) -> Option<Verdict> {
-    if outer.part != Part::Whole {
-        return None;
-    }
-    let error = classify::<A>(&packet.read(outer.transport::<P>())?)?;
+) -> Verdict {
     let Scratch {
         quoted,
         reply_key: key,
         reply,
         ..
     } = scratch;
-    quoted.part = Part::Whole;
-    quoted.read_network(packet, quote_offset::<P, A>(outer))?;
-    // An error goes to whoever sent the quoted packet.
-    if !matches!(quoted.key.protocol, protocol::TCP | protocol::UDP)
-        || quoted.part == Part::Later
-        || quoted.key.tuple.source != outer.key.tuple.destination
-    {
-        return None;
+    let Some(error) = packet
+        .read(outer.transport::<P>())
+        .and_then(|icmp| classify::<A>(&icmp))
+    else {
+        return Verdict::Pass;
+    };
+    if outer.part != Part::Whole || !read_quote(packet, outer, quoted) {
+        return Verdict::Pass;
     }
-    let transport: QuotedTransport = packet.read(quoted.transport::<P>())?;
-    quoted.key.tuple.ports = swap_order(transport.ports);
+    flows::answering(key, &quoted.key.tuple, quoted.key.protocol, P::HOOK);
+    let Some(flow) = flows::find(key) else {
+        return Verdict::Pass;
+    };
+    if flow.is(FlowFlags::REPLY) && quoted.is_tcp() && flow.phase == Phase::OPENING {
+        if quoted.sequence != flow.isn {
+            return Verdict::Pass;
+        }
+        if error != Error::Path && lifecycle::hides_refusal(key, flow, maps::now()) {
+            return Verdict::Drop;
+        }
+    }
+    // A firewall that rejects one client sends the same error, but from its own address.
+    let is_closed_port = !quoted.is_tcp()
+        && error == Error::PortUnreachable
+        && is_same(&outer.key.tuple.source, &key.tuple.source);
+    if is_closed_port && flow.is(FlowFlags::SERVICE | FlowFlags::REPLY) {
+        traffic::refused(key, flow, maps::now());
+    }
 
-    flows::answering(key, &quoted.key.tuple, quoted.key.protocol, outer.key.hook);
-    let flow = flows::find(key)?;
-    if flow.is(FlowFlags::REPLY) {
-        if quoted.is_tcp() && flow.phase == Phase::OPENING {
-            if u32::from_be(transport.tcp_sequence) != flow.isn {
-                return None;
-            }
-            if error != Error::Path && lifecycle::hides_refusal(key, flow, maps::now()) {
-                return Some(Verdict::Drop);
-            }
-        }
-        // A firewall that rejects one client sends the same error, but from its own address.
-        let is_from_backend = outer.key.tuple.source == key.tuple.source;
-        if !quoted.is_tcp()
-            && error == Error::PortUnreachable
-            && is_from_backend
-            && flow.is(FlowFlags::SERVICE)
-        {
-            traffic::refused(key, flow, maps::now());
-        }
-    }
     let (to, mut body) = (&mut reply.to, Delta::NONE);
     flows::reverse(to, &flow.to);
     let is_quote_rewritten =
         rewrite_quote(packet, quote_offset::<P, A>(outer), quoted, to, &mut body);
     // Where the flow hides an address, the error takes the flow's source too: its own may be that
     // very address, or one that the receiver has no route to.
-    let hides_source = flow.to.source != key.tuple.source;
+    let keeps_source = is_same(&flow.to.source, &key.tuple.source);
     copy(
         &mut to.source,
-        if hides_source {
-            &flow.to.source
-        } else {
+        if keeps_source {
             &outer.key.tuple.source
+        } else {
+            &flow.to.source
         },
     );
     copy(&mut to.destination, &flow.to.destination);
     if !(is_quote_rewritten && rewrite_outer(packet, outer, body, to)) {
-        return Some(drop_as(Counter::DropRewrite));
+        return drop_as(Counter::DropRewrite);
     }
-    Some(route::send(packet, outer, flow))
+    route::send(packet, outer, flow)
+}
+
+/// Out of line, or the words of all these addresses would be kept on the stack at once.
+#[inline(never)]
+fn is_same<A: Ip>(a: &A, b: &A) -> bool {
+    a == b
+}
+
+/// False unless the quote is of a TCP or UDP packet that the error's receiver sent.
+#[inline(never)]
+fn read_quote<P: Packet, A: Ip>(packet: &P, outer: &Header<A>, quoted: &mut Header<A>) -> bool {
+    quoted.part = Part::Whole;
+    let Some(transport) = quoted
+        .read_network(packet, quote_offset::<P, A>(outer))
+        .and_then(|()| packet.read::<QuotedTransport>(quoted.transport::<P>()))
+    else {
+        return false;
+    };
+    quoted.key.tuple.ports = swap_order(transport.ports);
+    quoted.sequence = u32::from_be(transport.tcp_sequence);
+    matches!(quoted.key.protocol, protocol::TCP | protocol::UDP)
+        && quoted.part != Part::Later
+        && is_same(&quoted.key.tuple.source, &outer.key.tuple.destination)
 }
 
 #[inline(always)]

@@ -7,7 +7,7 @@
 use aya_ebpf::{
     bindings::{BPF_ANY, BPF_F_NO_PREALLOC, BPF_NOEXIST},
     btf_maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, RingBuf, lpm_trie::Key},
-    helpers::bpf_ktime_get_coarse_ns,
+    helpers::{bpf_jiffies64, bpf_ktime_get_coarse_ns},
     macros::btf_map,
 };
 use lb_common::{
@@ -254,4 +254,11 @@ pub fn is_source_admitted(frontend: &FrontendKey, source: &Address) -> bool {
 pub fn now() -> Ticks {
     // SAFETY: the helper takes no arguments and cannot fail.
     Ticks::from_nanos(unsafe { bpf_ktime_get_coarse_ns() })
+}
+
+/// A single load, where the clock above is a chain of calls.
+#[inline(always)]
+pub fn jiffies() -> u64 {
+    // SAFETY: the helper takes no arguments and cannot fail.
+    unsafe { bpf_jiffies64() }
 }

@@ -65,7 +65,7 @@ pub fn write_ports<P: Packet>(packet: &P, start: u32, to: Ports) -> Option<()> {
     packet.write(start, &swap_order(to))
 }
 
-#[inline(always)]
+#[inline(never)]
 pub fn address_delta<A: Family>(from: &Tuple<A>, to: &Tuple<A>) -> Delta {
     let sum = |tuple: &Tuple<A>| tuple.source.word_sum() + tuple.destination.word_sum();
     Delta::between(sum(from), sum(to))

@@ -41,9 +41,9 @@ pub enum Step {
     Translate,
 }
 
-/// Epochs also turn with time, every 17 s, so that next hops follow the routing table even while
-/// the agent is down.
-const EPOCH_SHIFT: u32 = 14;
+/// Epochs also turn with time, every 4,096 jiffies (4 to 41 s). So next hops follow the routing
+/// table even while the agent is down, and the fast path need not note when it saw a flow.
+const EPOCH_SHIFT: u32 = 12;
 
 #[inline(always)]
 pub fn tc_ingress(skb: &Skb<{ Hook::INGRESS }>) -> i32 {
@@ -92,7 +92,13 @@ fn dispatch<P: Packet>(packet: &P, ethertype: Option<u16>) -> Verdict {
 #[inline(always)]
 fn handle<P: Packet, A: Ip>(packet: &P) -> Verdict {
     let mut known = None;
-    match fast_path::<P, A>(packet, &mut known) {
+    // A call is dear beside a look-up, but IPv6's frame is too large to lie under the slow path's.
+    let progress = if A::IS_V6 {
+        fast_path_call::<P, A>(packet, &mut known)
+    } else {
+        fast_path::<P, A>(packet, &mut known)
+    };
+    match progress {
         Progress::Done(verdict) => verdict,
         Progress::Slow => slow_path(packet, known),
     }
@@ -100,7 +106,7 @@ fn handle<P: Packet, A: Ip>(packet: &P) -> Verdict {
 
 /// Finishes the packets of established flows and those that are plainly not ours. For the others it
 /// leaves their flow, if they have one, in `known`.
-#[inline(never)]
+#[inline(always)]
 fn fast_path<P: Packet, A: Ip>(packet: &P, known: &mut Option<&'static mut Flow<A>>) -> Progress {
     const NOT_OURS: Progress = Progress::Done(Verdict::Pass);
     let mut header = Header::<A>::zeroed();
@@ -113,14 +119,13 @@ fn fast_path<P: Packet, A: Ip>(packet: &P, known: &mut Option<&'static mut Flow<
             return NOT_OURS;
         }
         let is_routine = !header.has(SYN | FIN | RST) && (P::IS_XDP || header.part == Part::Whole);
-        let mut established = A::established().find(&header.key);
-        // The path of nearly every packet: one lookup, and no write that another CPU shares.
-        if is_routine && let Some(flow) = &mut established {
-            let now = maps::now();
-            if epoch(&header, now) == flow.checked {
-                flow.seen_at = now;
-                return Progress::Done(forward(packet, &header, flow));
-            }
+        let established = A::established().find(&header.key);
+        // The path of nearly every packet: one lookup, and no write to the flow.
+        if let Some(flow) = &established
+            && is_routine
+            && flow.checked == epoch(&header)
+        {
+            return Progress::Done(forward(packet, &header, flow));
         }
         *known = established.or_else(|| A::recent().find(&header.key));
         if known.is_none() && !header.may_open_flow() && header.part == Part::Whole {
@@ -132,6 +137,14 @@ fn fast_path<P: Packet, A: Ip>(packet: &P, known: &mut Option<&'static mut Flow<
     };
     copy(&mut workspace.header, &header);
     Progress::Slow
+}
+
+#[inline(never)]
+fn fast_path_call<P: Packet, A: Ip>(
+    packet: &P,
+    known: &mut Option<&'static mut Flow<A>>,
+) -> Progress {
+    fast_path(packet, known)
 }
 
 #[inline(never)]
@@ -152,13 +165,12 @@ fn slow_path<P: Packet, A: Ip>(packet: &P, known: Option<&mut Flow<A>>) -> Verdi
     if known.is_none() && !header.may_open_flow() {
         return Verdict::Pass;
     }
-    let now = maps::now();
     match track(
         &Visit {
             packet,
             header,
-            now,
-            epoch: epoch(header, now),
+            now: maps::now(),
+            epoch: epoch(header),
         },
         known,
         scratch,
@@ -239,11 +251,11 @@ pub fn drop_as(reason: Counter) -> Verdict {
 }
 
 #[inline(always)]
-fn epoch<A: Ip>(header: &Header<A>, now: Ticks) -> u32 {
+fn epoch<A: Ip>(header: &Header<A>) -> u32 {
     let changes = maps::state().map_or(0, |state| {
         state
             .route_epoch
             .wrapping_add(if header.is_tcp() { 0 } else { state.udp_epoch })
     });
-    changes.wrapping_add(now.ticks >> EPOCH_SHIFT)
+    changes.wrapping_add((maps::jiffies() >> EPOCH_SHIFT) as u32)
 }

@@ -62,21 +62,32 @@ pub fn plan_direct<P: Packet, A: Ip>(
         flow, reply, fib, ..
     } = scratch;
     let protocol = visit.header.key.protocol;
-    let Some(egress) = resolve(packet, packet.ifindex(), protocol, flow, fib) else {
+    let ifindex = packet.ifindex();
+    if !resolve(packet, ifindex, protocol, flow, fib) {
+        return false;
+    }
+    let egress = if flow.next_hop.ifindex == ifindex {
+        Some(ingress)
+    } else {
+        INTERFACES
+            .find(&flow.next_hop.ifindex)
+            .map(|egress| &*egress)
+    };
+    // Equal MTUs, since nobody would be there to fragment or to complain, in either direction.
+    let Some(egress) = egress.filter(|egress| egress.direct != 0 && egress.mtu == ingress.mtu)
+    else {
         return false;
     };
     let source = &egress.addresses[A::INDEX];
-    // Equal MTUs, since nobody would be there to fragment or to complain, in either direction.
-    if egress.direct == 0 || egress.mtu != ingress.mtu || source.is_zero() {
-        return false;
-    }
     // Replies must leave the way the request came, which is also what `rp_filter` would check.
-    if resolve(packet, flow.next_hop.ifindex, protocol, reply, fib).is_none()
-        || reply.next_hop.ifindex != packet.ifindex()
+    if source.is_zero()
+        || !resolve(packet, flow.next_hop.ifindex, protocol, reply, fib)
+        || reply.next_hop.ifindex != ifindex
     {
         return false;
     }
-    for half in [&mut *flow, reply] {
+    for (half, device) in [(&mut *flow, egress), (reply, ingress)] {
+        half.set(FlowFlags::XDP_TARGET, device.xdp != 0);
         if half.is(FlowFlags::UNRESOLVED) {
             half.checked = !visit.epoch;
         }
@@ -111,18 +122,26 @@ pub fn revalidate<P: Packet, A: Ip>(visit: &Visit<P, A>, scratch: &mut Scratch<A
         return Step::Translate;
     }
     let is_routed = is_direct::<P, A>(flow) && !flow.is(FlowFlags::HAIRPIN);
-    if is_routed
-        && resolve(
+    if is_routed {
+        if !resolve(
             visit.packet,
             visit.packet.ifindex(),
             key.protocol,
             flow,
             fib,
-        )
-        .is_none()
-    {
-        maps::count(Counter::DropNoRoute);
-        return Step::Drop;
+        ) {
+            maps::count(Counter::DropNoRoute);
+            return Step::Drop;
+        }
+        // The route may have moved to a tunnel or a bridge. The kernel then builds the link header.
+        let device = INTERFACES
+            .find(&flow.next_hop.ifindex)
+            .filter(|device| device.direct != 0);
+        flow.set(FlowFlags::UNRESOLVED.when(device.is_none()), true);
+        flow.set(
+            FlowFlags::XDP_TARGET,
+            device.is_some_and(|device| device.xdp != 0),
+        );
     }
     // While the neighbour is unknown, every packet asks again.
     if !flow.is(FlowFlags::UNRESOLVED)
@@ -136,8 +155,8 @@ pub fn revalidate<P: Packet, A: Ip>(visit: &Visit<P, A>, scratch: &mut Scratch<A
     Step::Translate
 }
 
-/// Sets the next hop for packets of `flow` that came in by `ifindex`, and returns its device.
-/// `None` if they are not to be forwarded, or only through a device we are not attached to.
+/// Sets the next hop for packets of `flow` that came in by `ifindex`. False if they are not to be
+/// forwarded.
 #[inline(never)]
 fn resolve<P: Packet, A: Ip>(
     packet: &P,
@@ -145,7 +164,7 @@ fn resolve<P: Packet, A: Ip>(
     protocol: u8,
     flow: &mut Flow<A>,
     query: &mut FibQuery,
-) -> Option<&'static Interface> {
+) -> bool {
     let field = |address: &A| {
         let wide = address.widen();
         if A::IS_V6 {
@@ -167,22 +186,13 @@ fn resolve<P: Packet, A: Ip>(
         ..Zeroable::zeroed()
     };
     let status = packet.look_up_route(query);
-    if status != BPF_FIB_LKUP_RET_SUCCESS && status != BPF_FIB_LKUP_RET_NO_NEIGH {
-        return None;
-    }
-    let device = INTERFACES.find(&query.ifindex)?;
     flow.next_hop = NextHop {
         ifindex: query.ifindex,
         destination_mac: query.destination_mac,
         source_mac: query.source_mac,
     };
-    // A route that has moved to a tunnel needs the kernel to build the link header.
-    flow.set(
-        FlowFlags::UNRESOLVED,
-        status != BPF_FIB_LKUP_RET_SUCCESS || device.direct == 0,
-    );
-    flow.set(FlowFlags::XDP_TARGET, device.xdp != 0);
-    Some(device)
+    flow.set(FlowFlags::UNRESOLVED, status != BPF_FIB_LKUP_RET_SUCCESS);
+    status == BPF_FIB_LKUP_RET_SUCCESS || status == BPF_FIB_LKUP_RET_NO_NEIGH
 }
 
 #[inline(always)]

@@ -142,6 +142,8 @@ fn service_account() -> Result<Config> {
         })?;
     }
     let mut config = Config::new(Uri::from_static("https://kubernetes.default.svc"));
+    // Without a list, even an empty one, kube first loads the system's roots, and the image has none.
+    config.root_cert = Some(Vec::new());
     config.root_cert_file = Some(authority);
     config.auth_info.token_file = Some(token.to_string_lossy().into_owned());
     Ok(config)
