@@ -1,0 +1,23 @@
+//! What can go wrong around the agent, while traffic flows.
+
+mod apiserver;
+mod bad_input;
+mod capacity;
+mod fake_apiserver;
+mod floods;
+mod kernel;
+mod listeners;
+mod manifests;
+mod restarts;
+mod snapshot;
+mod tampering;
+mod traffic;
+mod uninstall;
+mod world;
+
+/// The choices of the random tests. `LAB_SEED` picks other ones.
+fn seeded() -> fastrand::Rng {
+    let seed = std::env::var("LAB_SEED").map_or(1, |seed| seed.parse().expect("a numeric seed"));
+    println!("LAB_SEED={seed}");
+    fastrand::Rng::with_seed(seed)
+}
