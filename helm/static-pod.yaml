@@ -85,7 +85,6 @@ spec:
       hostPath:
         path: /sys/fs/bpf
         type: Directory
-    # Beside cgroup v1, the cgroup v2 mount is the subfolder `unified`.
     - name: cgroup
       hostPath:
         path: /sys/fs/cgroup

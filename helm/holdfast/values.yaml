@@ -49,7 +49,7 @@ imagePullSecrets: []
 hostPaths:
   # A mounted BPF file system. The pins go into its folder `holdfast`.
   bpffs: /sys/fs/bpf
-  # The cgroup v2 mount. Beside cgroup v1 it is /sys/fs/cgroup/unified.
+  # The cgroup v2 mount, or the folder that has it as `unified`.
   cgroupRoot: /sys/fs/cgroup
   # Holds the snapshot and the admin socket. It must outlast a reboot.
   stateDir: /var/lib/holdfast
