@@ -15,7 +15,7 @@ use std::process::ExitCode;
 
 use libtest_mimic::{Arguments, Trial};
 
-const AT_ONCE: usize = 6;
+const AT_ONCE: usize = 8;
 
 /// Lists functions, or calls of them, as tests.
 macro_rules! tests {

@@ -23,6 +23,7 @@ const KEPT_OPEN: usize = 256;
 pub struct Greeter(Socket);
 
 pub struct Farm {
+    pub node_addresses: Addresses,
     node_name: String,
     _greeters: Vec<Greeter>,
 }
@@ -45,6 +46,7 @@ impl Farm {
         }
         let serve = |port| Greeter::start(node, port);
         Self {
+            node_addresses: node.addresses(),
             node_name: node.name().to_owned(),
             _greeters: ports.into_iter().map(serve).collect(),
         }
@@ -70,7 +72,7 @@ impl Greeter {
             socket.set_only_v6(false)?;
             socket.set_reuse_address(true)?;
             socket.bind(&SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)).into())?;
-            socket.listen(1024)?;
+            socket.listen(libc::SOMAXCONN)?;
             io::Result::Ok((socket.try_clone()?.into(), socket))
         };
         let (listener, socket) = listen().expect("listen");

@@ -28,8 +28,8 @@ use crate::programs::{Hook, Programs};
 
 /// By then netfilter and Holdfast both take an answered UDP flow for a stream.
 const STREAM_AGE: Duration = Duration::from_millis(2200);
-/// A veth's ring has 256 places.
-const BURST: u64 = 250;
+/// Three full polls, which a veth's ring has room for.
+const BURST: u64 = 192;
 
 /// One proxy's node, seen from its port on the switch.
 struct Lane {

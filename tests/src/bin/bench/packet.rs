@@ -173,6 +173,14 @@ impl<'a> Rig<'a> {
                 lab.outside().ask(Tcp, node.port(family, node_port))
             });
         }
+        // Packets that are only pretended keep no neighbour alive.
+        for neighbour in [lab.router().addresses(), farm.node_addresses] {
+            for address in neighbour.both() {
+                node.ip(&format!(
+                    "neighbour change {address} dev eth0 nud permanent"
+                ));
+            }
+        }
         let uplink = Device::find(node, "eth0");
         Self {
             node,

@@ -12,9 +12,9 @@
 //!   among 50 attempts a second with a time-out of 200 ms, over IPv4.
 //! - *Failed connections*: those of a pod and of an outside client together, 50 a second each, with
 //!   a time-out of 3 s.
-//! - *Evicted*: the time from the fault until the kernel's map has none of the dead backends, with
-//!   no traffic or with 50 connections a second from the node's own sockets. The 100 backends have
-//!   no traffic: 50 are TCP, 25 plain UDP, and 25 have never answered a probe.
+//! - *Evicted*: the time from the fault until the kernel's map, read every 20 ms, has none of the
+//!   dead backends: with no traffic, or with 50 connections a second from the node's own sockets.
+//!   The 100 backends have no traffic; 50 are TCP, 25 plain UDP, and 25 have never passed a probe.
 //! - *Serving again*: the time from the return to the start of the first attempt that it answered.
 //!
 //! The outage is watched for 4 s. *Never* means that attempts still failed in its last half second,

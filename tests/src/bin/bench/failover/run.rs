@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use lb_tests::Family::V4;
 use lb_tests::Protocol::{Tcp, Udp};
-use lb_tests::{Daemon, Endpoint, Host, Load, Node, Object, Pod, SETTLE, Service, eventually};
+use lb_tests::{Daemon, Endpoint, Host, Load, Object, Pod, SETTLE, Service, eventually};
 use serde_json::Value;
 
 use super::caller::{Caller, INTERVAL};
@@ -21,7 +21,7 @@ const HASTY: Duration = Duration::from_millis(200);
 const PATIENT: Duration = Duration::from_secs(3);
 const OUTAGE: Duration = Duration::from_secs(4);
 const LAST_STRETCH: Duration = Duration::from_millis(500);
-const LOOK_EVERY: Duration = Duration::from_millis(10);
+const LOOK_EVERY: Duration = Duration::from_millis(20);
 /// With four ports each, they make 100 backends.
 const CROWD: usize = 25;
 const CLOSED_PORT: u16 = 9;
@@ -64,6 +64,7 @@ pub fn play(stage: &Stage, run: usize, is_apiserver_up: bool) -> Vec<Sample> {
 }
 
 fn outage(stage: &Stage, victims: &[Victim; 2], crowd: &[IpAddr]) -> Vec<Sample> {
+    let [mut dying, mut crowded] = [Role::Dying, Role::Crowded].map(|role| stage.plug(role));
     // A random share of the probe interval keeps the faults from falling in step with the probes.
     let calm = Duration::from_millis(fastrand::u64(500..1500));
     let end = Instant::now() + calm + OUTAGE;
@@ -77,8 +78,8 @@ fn outage(stage: &Stage, victims: &[Victim; 2], crowd: &[IpAddr]) -> Vec<Sample>
                 .map(|caller| scope.spawn(move || caller.failures(end)))
         });
         thread::sleep(calm);
-        let crowd_died = cut(stage.node(Role::Crowded));
-        let died = [cut(stage.node(Role::Dying)), victims[1].kill()];
+        let died = [dying.pull(), victims[1].kill()];
+        let crowd_died = crowded.pull();
 
         let [on_node, in_process] = victims.each_ref().map(|victim| [victim.pod.address(V4)]);
         let mut samples = watch_evictions(
@@ -119,13 +120,6 @@ fn tally(fault: Fault, failures: &[Vec<Instant>; 10], died: Instant, end: Instan
         holdfast,
         kube_proxy: Some(theirs),
     })
-}
-
-/// Returns a moment no later than the fault, so that the time it takes counts against the proxy.
-fn cut(node: &Node) -> Instant {
-    let moment = Instant::now();
-    node.cut();
-    moment
 }
 
 fn crowd_objects(stage: &Stage, crowd: impl Iterator<Item = Endpoint>, run: usize) -> Vec<Value> {

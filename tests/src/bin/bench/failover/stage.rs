@@ -1,5 +1,10 @@
 //! The cluster that the runs of one lane share.
 
+use std::io::Write;
+use std::process::{Child, Stdio};
+use std::thread;
+use std::time::Instant;
+
 use lb_tests::{Lab, Node, Pod, Proxy};
 
 use crate::farm::{Farm, Greeter};
@@ -42,6 +47,13 @@ pub struct Stage {
     pub lab: Lab,
 }
 
+/// A node's place on the switch, with `ip` standing by to take it away: the time that a program
+/// takes to start would be counted as part of the outage.
+pub struct Plug {
+    ip: Child,
+    command: String,
+}
+
 impl Stage {
     pub fn new() -> Self {
         let builder = Lab::builder().nodes(Role::KubeProxy as u8 + 1);
@@ -76,8 +88,37 @@ impl Stage {
         &self.clients[role as usize - Role::Tcp as usize]
     }
 
+    pub fn plug(&self, role: Role) -> Plug {
+        let mut ip = self.lab.router().command("ip");
+        let ip = ip.args(["-batch", "-"]).stdin(Stdio::piped()).spawn();
+        Plug {
+            ip: ip.expect("run ip"),
+            command: format!("link set dev {} nomaster\n", self.node(role).name()),
+        }
+    }
+
     /// The nodes that run Holdfast.
     pub fn agents(&self) -> impl Iterator<Item = &Node> {
         self.lab.nodes().iter().filter(|node| node.runs_holdfast())
+    }
+}
+
+impl Plug {
+    /// Silences the node until it is restored. Returns a moment just before that.
+    pub fn pull(&mut self) -> Instant {
+        let (mut input, moment) = (self.ip.stdin.take().expect("one pull"), Instant::now());
+        input.write_all(self.command.as_bytes()).expect("tell ip");
+        moment
+    }
+}
+
+impl Drop for Plug {
+    fn drop(&mut self) {
+        let is_done = self.ip.wait().is_ok_and(|status| status.success());
+        assert!(
+            is_done || thread::panicking(),
+            "ip failed: {}",
+            self.command
+        );
     }
 }
