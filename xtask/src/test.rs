@@ -53,7 +53,7 @@ fn lint() -> Result<()> {
 
     shell::step("Clippy on the kernel programs");
     let mut clippy = cargo::command(
-        "clippy -p lb-ebpf --target bpfel-unknown-none -Zbuild-std=core --profile bpf -- -D warnings",
+        "clippy -p lb-ebpf -p lb-floor --target bpfel-unknown-none -Zbuild-std=core --profile bpf -- -D warnings",
     );
     clippy
         .env("RUSTC_BOOTSTRAP", "1")
