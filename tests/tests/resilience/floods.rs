@@ -93,12 +93,13 @@ fn flood(w: &World, victim: &Service, family: Family, protocol: Protocol) {
         socket
             .send_to(&packet, &SocketAddr::new(to.ip(), 0).into())
             .unwrap();
-        // The flood may be over between two of the background's connections.
-        if number % 50 == 0 {
-            for (host, to) in w.paths(&w.web) {
-                let outcome = host.ask(Protocol::Tcp, to);
-                assert!(outcome.is_ok(), "{} to {to}: {outcome:?}", host.name());
-            }
+        // A new flow is at risk only for a moment, so it takes many to find one that is lost.
+        if number % 4 == 0 {
+            let outcome = w
+                .lab
+                .outside()
+                .ask(Protocol::Tcp, node_port(w, &w.web, family));
+            assert!(outcome.is_ok(), "after {number} of the flood: {outcome:?}");
         }
     }
 }

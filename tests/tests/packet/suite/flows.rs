@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use lb_tests::{Family, Protocol};
 
 use super::hook::Verdict;
-use super::rig::{Hooks, PORT, Rig};
+use super::rig::{Hooks, PORT, RECENT_FLOWS, Rig, TARGET};
 use super::wire::{ACK, FIN, PSH, Packet, RST, SERVER_ISN, SYN, Transport};
 use super::{Case, cases};
 
@@ -16,6 +16,7 @@ pub const CASES: &[Case] = cases![
     a_half_open_flow_leaves_other_connections_alone,
     one_port_reaches_one_backend_by_three_ways,
     running_out_of_ports_fails_only_new_flows_and_is_counted,
+    the_newest_flow_never_makes_way,
 ];
 
 /// Plays a SYN and its SYN-ACK, and returns the client's ACK.
@@ -179,5 +180,27 @@ fn running_out_of_ports_fails_only_new_flows_and_is_counted(rig: &Rig, at: &Hook
             Verdict::Redirect,
             &sent.answer().routed(rig.from_router.reversed()),
         );
+    }
+}
+
+/// The kernel's LRU spares entries that were looked up, so among answered flows the likeliest to
+/// go is one that was stored a moment ago.
+fn the_newest_flow_never_makes_way(rig: &Rig, at: &Hooks, family: Family) {
+    let first = rig.outsider_calls(&rig.own, Protocol::Udp, family);
+    let single = rig.pod_calls(&rig.web, Protocol::Udp, family);
+    for port in (1024..).take(3 * RECENT_FLOWS) {
+        // Masquerading takes a second flow, which is stored before the first is used again.
+        let sent = first.edit(|packet| packet.from.set_port(port));
+        let inside = sent.with_destination(rig.client.port(family, TARGET));
+        at.uplink_in.translates(&sent, &inside);
+        let arrived = inside.with_source(at.pod_out.run(&inside).addresses().0);
+        at.pod_in.translates(&arrived.answer(), &inside.answer());
+        at.uplink_out.translates(&inside.answer(), &sent.answer());
+
+        // Flows that are used again, at once and later, leave the LRU no better victim.
+        for back in [0, 0, 20 + port % 7, 60 + port % 31] {
+            at.pod_in
+                .run(&single.edit(|packet| packet.from.set_port(port - back)));
+        }
     }
 }

@@ -34,10 +34,10 @@ pub fn run() {
     let tables = [
         translation::CASES,
         forwarding::CASES,
-        flows::CASES,
         retry::CASES,
         icmp::CASES,
         properties::CASES,
+        flows::CASES,
     ];
     let mut failures = run_cases(&rig, &tables.concat());
 

@@ -19,6 +19,7 @@ use super::wire::{Link, Mac, Packet};
 
 pub const PORT: u16 = 80;
 pub const TARGET: u16 = 8080;
+pub const RECENT_FLOWS: usize = 1024;
 /// Retry needs health on, but no case wants an eviction, however slow the machine.
 const FLAGS: [&str; 6] = [
     "--probe-fall=100",
@@ -130,8 +131,9 @@ impl Rig {
     }
 
     pub fn start_agent(&self, flags: &[&str]) {
+        let size = format!("--max-recent-flows={RECENT_FLOWS}");
         self.node()
-            .start_proxy(Proxy::holdfast_with(&[&FLAGS, flags].concat()));
+            .start_proxy(Proxy::holdfast_with(&[&FLAGS, flags, &[&size]].concat()));
         self.node().wait_for_proxy();
     }
 
