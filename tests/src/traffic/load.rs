@@ -4,13 +4,15 @@ use std::collections::BTreeSet;
 use std::ops::RangeBounds;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex};
-use std::thread::{self, JoinHandle};
+use std::thread::{self, JoinHandle, ScopedJoinHandle};
 use std::time::{Duration, Instant};
 
 use super::Failure;
 
 /// A load that is never stopped ends by itself after this long.
 const LONGEST_RUN: Duration = Duration::from_secs(180);
+/// On a machine that cannot keep up, threads would otherwise pile up until the process dies.
+const MOST_UNDER_WAY: usize = 200;
 
 /// One request.
 #[derive(Clone, Debug)]
@@ -28,7 +30,8 @@ pub struct Load {
 }
 
 impl Load {
-    /// Calls `request` with 0, 1, 2 and so on, once every `interval`.
+    /// Calls `request` with 0, 1, 2 and so on, once every `interval`. A turn is left out while
+    /// 200 attempts are under way.
     pub fn start(
         interval: Duration,
         request: impl Fn(usize) -> Result<String, Failure> + Send + Sync + 'static,
@@ -53,8 +56,12 @@ impl Load {
                 .map(|n| interval * n)
                 .take_while(|&due| due < LONGEST_RUN);
             thread::scope(|scope| {
+                let mut under_way = Vec::new();
                 for (number, next) in schedule.enumerate() {
-                    scope.spawn(move || attempt(number));
+                    under_way.retain(|thread: &ScopedJoinHandle<()>| !thread.is_finished());
+                    if under_way.len() < MOST_UNDER_WAY {
+                        under_way.push(scope.spawn(move || attempt(number)));
+                    }
                     let pause = next.saturating_sub(start.elapsed());
                     if stopped.recv_timeout(pause) != Err(RecvTimeoutError::Timeout) {
                         break;

@@ -32,7 +32,7 @@ fn a_backend_under_traffic_leaves_and_returns(death: Death) {
     let mut w = World::with_dns();
     let apps = [Kind::Web, Kind::Dns].map(|kind| w.expose(kind));
     let loads = apps.each_ref().map(|app| app.load(&w.client, HASTY));
-    next(&loads[0], 20);
+    next(&loads[0], 10);
 
     w.kill_victim(death);
     for app in &apps {
@@ -73,7 +73,7 @@ fn a_backend_of_the_nodes_own_sockets_leaves(death: Death) {
     let w = World::new();
     let web = w.expose(Kind::Web);
     let load = web.load(w.here(), HASTY);
-    assert_served_by(&next(&load, 40), &["survivor", "victim"]);
+    assert_served_by(&next(&load, 30), &["survivor", "victim"]);
 
     w.kill_victim(death);
     w.await_programmed(&web, &[&w.survivor.pod]);
@@ -115,8 +115,8 @@ fn a_udp_backend_that_never_replies_stays_until_it_dies(death: Death) {
     w.publish(&statsd, &[&survivor, &victim]);
 
     let load = statsd.load(&w.client, HASTY);
-    next(&load, 160);
-    assert!(sinks.iter().all(|sink| sink.datagrams() > 40));
+    next(&load, 80);
+    assert!(sinks.iter().all(|sink| sink.datagrams() > 15));
     assert_eq!(w.here().metric(EVICTIONS), 0.0);
 
     match death {

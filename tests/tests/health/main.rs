@@ -15,7 +15,7 @@ use std::process::ExitCode;
 
 use libtest_mimic::{Arguments, Trial};
 
-const AT_ONCE: usize = 8;
+const AT_ONCE: usize = 6;
 
 /// Lists functions, or calls of them, as tests.
 macro_rules! tests {
@@ -31,8 +31,7 @@ use tests;
 fn main() -> ExitCode {
     let mut arguments = Arguments::from_args();
     arguments.test_threads.get_or_insert(AT_ONCE);
-    // The longest go first.
-    let tests = [
+    let modules = [
         probes::TESTS,
         policy::TESTS,
         strain::TESTS,
@@ -41,7 +40,10 @@ fn main() -> ExitCode {
         retry::TESTS,
         limits::TESTS,
     ];
-    let trials = tests.concat().into_iter().map(|(name, test)| {
+    // One of each module in turn, the longest first, so that the busiest labs do not coincide.
+    let turns = 0..modules.iter().map(|tests| tests.len()).max().unwrap_or(0);
+    let tests = turns.flat_map(|turn| modules.iter().filter_map(move |tests| tests.get(turn)));
+    let trials = tests.map(|&(name, test)| {
         Trial::test(name.trim_start_matches("health::"), move || {
             test();
             Ok(())

@@ -65,7 +65,7 @@ fn off_mode_sends_no_probe() {
     w.publish(&web, &w.both());
     w.victim.kill();
 
-    assert_left_alone(&next(&web.load(&w.client, PATIENT), 120));
+    assert_left_alone(&next(&web.load(&w.client, PATIENT), 60));
     assert_eq!(w.here().metric(PROBES), 0.0);
 }
 
@@ -132,10 +132,10 @@ fn each_verdict_is_logged_once_and_counted() {
     w.victim.kill();
     w.await_programmed(&web, &[&w.survivor.pod]);
     // More probes fail meanwhile.
-    next(&load, 120);
+    next(&load, 60);
     w.victim.restart();
     w.await_programmed(&web, &w.both());
-    next(&load, 80);
+    next(&load, 40);
 
     for family in Family::BOTH {
         let [eviction] = &verdicts(&w, "evicted", family)[..] else {

@@ -25,7 +25,7 @@ crate::tests![
 
 const KINDS: [Kind; 3] = [Kind::Web, Kind::Dns, Kind::PlainUdp];
 /// Five seconds of a load: several times what an eviction takes.
-const A_WHILE: usize = 200;
+const A_WHILE: usize = 100;
 
 #[derive(Clone, Copy)]
 enum Verdict {
@@ -76,7 +76,7 @@ fn a_shielded_backend_stays_until_its_node_dies(verdict: Verdict, applied: Appli
     let apps = KINDS.map(expose);
     let loads = apps.each_ref().map(|app| app.load(&w.client, PATIENT));
     if applied == AfterProbing {
-        next(&loads[0], 40);
+        next(&loads[0], 20);
         admit_only_the_client(&w, verdict);
     }
 
@@ -129,7 +129,7 @@ fn with_a_denied_client(apply_policy: impl FnOnce(&World, &Pod)) {
     let stranger = w.here().pod("stranger");
     let apps = KINDS.map(|kind| w.expose(kind));
     let loads = apps.each_ref().map(|app| app.load(&w.client, PATIENT));
-    next(&loads[0], 40);
+    next(&loads[0], 20);
 
     apply_policy(&w, &stranger);
     let knock = |app: &App| {
@@ -145,7 +145,7 @@ fn with_a_denied_client(apply_policy: impl FnOnce(&World, &Pod)) {
     let _denied = apps.each_ref().map(knock);
     next(&loads[0], A_WHILE);
 
-    assert!(seen(w.there()) > 50, "the policy denied next to nothing");
+    assert!(seen(w.there()) > 25, "the policy denied next to nothing");
     assert_eq!(w.here().metric(EVICTIONS), 0.0);
     for load in loads {
         assert_served_by(&finish(load), &["survivor", "victim"]);

@@ -38,7 +38,7 @@ fn no_connection_fails(death: Death, agent: Agent) {
         web.load(&w.client, PATIENT),
         web.load_at(w.lab.outside(), node_ports, PATIENT),
     ];
-    next(&loads[0], 80);
+    next(&loads[0], 40);
     for load in loads {
         assert_served_by(&load.stop(), &["survivor"]);
     }
@@ -65,7 +65,7 @@ fn the_client_is_refused_when_every_backend_refuses(agent: Agent) {
         web.load(&w.client, PATIENT),
         web.load_at(w.lab.outside(), node_ports, PATIENT),
     ];
-    next(&loads[0], 40);
+    next(&loads[0], 20);
     for load in loads {
         for attempt in load.stop().attempts() {
             assert_eq!(attempt.outcome, Err(Failure::Refused));

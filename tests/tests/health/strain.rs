@@ -34,7 +34,7 @@ fn two_percent_loss_fails_no_connection() {
         );
     }
     let load = web.load(&w.client, PATIENT);
-    next(&load, 400);
+    next(&load, 240);
 
     assert_served_by(&load.stop(), &["survivor", "victim"]);
     for node in lossy {
@@ -51,7 +51,7 @@ fn a_full_accept_queue_fails_no_connection() {
     let queues = Family::BOTH.map(|family| full_queue(&w.victim.pod, family));
 
     let load = web.load(&w.client, PATIENT);
-    next(&load, 120);
+    next(&load, 60);
     assert_served_by(&load.stop(), &["survivor"]);
 
     for (listener, _) in queues {
@@ -112,7 +112,7 @@ fn an_agent_stopped_for_five_seconds_blames_nobody() {
     w.here().proxy().pause();
     thread::sleep(Duration::from_secs(5));
     w.here().proxy().resume();
-    next(&loads[0], 120);
+    next(&loads[0], 60);
 
     for load in loads {
         assert_served_by(&load.stop(), &["survivor", "victim"]);

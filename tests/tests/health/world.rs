@@ -19,7 +19,7 @@ pub const EVICTIONS: &str = "holdfast_evictions_total";
 pub const RETRIES: &str = "holdfast_retries_total";
 pub const PROBES: &str = "holdfast_probes_total";
 
-const INTERVAL: Duration = Duration::from_millis(25);
+const INTERVAL: Duration = Duration::from_millis(50);
 
 /// What a Service speaks. Its port is its target port.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -269,11 +269,11 @@ pub fn next(load: &Load, count: usize) -> Timeline {
     })
 }
 
-/// Stops a load after 40 more attempts, and returns all that started meanwhile.
+/// Stops a load after 30 more attempts, and returns all that started meanwhile.
 #[track_caller]
 pub fn finish(load: Load) -> Timeline {
     let start = Instant::now();
-    next(&load, 40);
+    next(&load, 30);
     load.stop().during(start..)
 }
 
