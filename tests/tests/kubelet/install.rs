@@ -69,6 +69,8 @@ fn the_tools_work_through_exec(cluster: &Cluster) {
     };
     let status: serde_json::Value = serde_json::from_str(&lb_agent("status -o json")).unwrap();
     assert_eq!(status["problems"], serde_json::json!([]));
+    // It fails if it finds an error.
+    lb_agent("doctor");
     for listing in ["services", "backends", "explain default/web"] {
         assert!(lb_agent(listing).contains("default/web"), "{listing}");
     }
