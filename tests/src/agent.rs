@@ -8,8 +8,8 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::Node;
 use crate::system::{agent_binary, lab_path, output_of};
+use crate::{Node, SETTLE, eventually};
 
 /// Holdfast's files, maps and commands on one node.
 #[derive(Clone, Copy)]
@@ -68,7 +68,13 @@ impl<'a> Agent<'a> {
 
     /// The entries of a pinned map as `bpftool` prints them: objects with a `key` and a `value`.
     pub fn dump(self, map: &str) -> Vec<Value> {
-        parse(self.bpftool_dump(map))
+        // bpftool breaks off its JSON to mention an entry that was deleted while it was reading.
+        let is_torn = |dump: &Result<String, String>| {
+            dump.as_ref().is_ok_and(|text| text.contains("<no entry>"))
+        };
+        parse(eventually("the map is read whole", SETTLE, || {
+            Some(self.bpftool_dump(map)).filter(|dump| !is_torn(dump))
+        }))
     }
 
     /// The backends that the kernel has for a frontend's address and port.
