@@ -6,6 +6,7 @@
 mod agent;
 mod cli;
 mod datapath;
+mod doctor;
 mod health;
 mod model;
 mod routing;

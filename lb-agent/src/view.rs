@@ -148,6 +148,20 @@ views! {
         pub switched: bool,
     }
 
+    pub struct Finding {
+        pub check: String,
+        pub severity: Severity,
+        pub finding: String,
+        pub cure: Option<String>,
+    }
+
+    #[derive(PartialEq)]
+    pub enum Severity {
+        Ok,
+        Warning,
+        Error,
+    }
+
     pub struct Flow {
         pub service: Option<Name>,
         pub protocol: Protocol,

@@ -20,7 +20,7 @@ pub use address::{Address, Family, Ipv4};
 pub use checksum::Delta;
 pub use flow::{Flow, FlowFlags, FlowKey, FragmentKey, Hook, NextHop, Phase, Ports, Tuple};
 pub use node::{Interface, NodePorts, Role, State};
-pub use observe::{Caller, Counter, Failure, Trace, Traffic};
+pub use observe::{Caller, Counter, Failure, Trace, Traffic, Usage};
 pub use service::{
     Affinity, AffinityKey, Audience, Backend, Frontend, FrontendKey, Masquerade, MemberKey,
     SlotKey, SourceKey,

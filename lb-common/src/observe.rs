@@ -20,6 +20,14 @@ pub struct Traffic {
     pub witnessed_at: Ticks,
     /// How often that has happened since the last answer.
     pub witnesses: u32,
+    /// If those were all one client: when some other client was last answered. A policy may be
+    /// denying the one, and the other speaks for the backend.
+    pub vouched_at: Ticks,
+    /// Digests of the last witness and of the client last answered.
+    pub witness: u32,
+    pub answered: u32,
+    /// When a client other than that one was last answered.
+    pub other_answered_at: Ticks,
     /// When the agent was last told to look, through `lb_signals`.
     pub told_at: Ticks,
     pub waiter: Caller,
@@ -39,6 +47,15 @@ pub struct Caller {
 pub struct Failure {
     pub backend: Backend,
     pub at: Ticks,
+}
+
+/// Value of `lb_usage`, keyed by the address that clients dialled: requests, then replies.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Usage {
+    pub packets: [u64; 2],
+    /// Of the IP payload.
+    pub bytes: [u64; 2],
 }
 
 /// Record of `lb_trace`: one decision about one flow.

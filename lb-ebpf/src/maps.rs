@@ -6,14 +6,16 @@
 
 use aya_ebpf::{
     bindings::{BPF_ANY, BPF_F_NO_PREALLOC, BPF_NOEXIST},
-    btf_maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, RingBuf, lpm_trie::Key},
+    btf_maps::{
+        Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, PerCpuHashMap, RingBuf, lpm_trie::Key,
+    },
     helpers::{bpf_jiffies64, bpf_ktime_get_coarse_ns},
     macros::btf_map,
 };
 use lb_common::{
     Address, Affinity, AffinityKey, Backend, Caller, Connection, Counter, DatagramKey, Failure,
     Family, Flow, FlowKey, FragmentKey, Frontend, FrontendKey, Interface, Ipv4, MemberKey, Ports,
-    SlotKey, SourceKey, State, Ticks, Trace, Traffic,
+    SlotKey, SourceKey, State, Ticks, Trace, Traffic, Usage,
 };
 
 use crate::{balance::Selection, parse::Header, route::FibQuery, select::Choice};
@@ -82,6 +84,10 @@ pub static FAILURES: Lru<Caller, Failure, 4096> = Lru::new();
 
 #[btf_map(name = "lb_counters")]
 static COUNTERS: PerCpuArray<u64, { Counter::SLOTS }> = PerCpuArray::new();
+
+#[btf_map(name = "lb_usage")]
+pub static USAGE: PerCpuHashMap<Backend, Usage, 1, { BPF_F_NO_PREALLOC as usize }> =
+    PerCpuHashMap::new();
 
 #[btf_map(name = "lb_signals")]
 pub static SIGNALS: RingBuf<Backend, { 1 << 17 }> = RingBuf::new();
@@ -158,7 +164,7 @@ macro_rules! family_maps {
 family_maps!(Ipv4, FLOWS4, RECENT4, SCRATCH4);
 family_maps!(Address, FLOWS6, RECENT6, SCRATCH6);
 
-/// The operations of both kinds of hash map.
+/// The operations of every kind of hash map.
 pub trait Table<K, V> {
     fn find(&self, key: &K) -> Option<&'static mut V>;
     /// Inserts or replaces; false if the map is full.
@@ -168,8 +174,10 @@ pub trait Table<K, V> {
     fn delete(&self, key: &K);
 }
 
+/// An LRU map counts only look-ups as use. Among entries that all have been looked up, a new one
+/// would be the first to go, so it is looked up at once.
 macro_rules! table {
-    ($map:ident) => {
+    ($map:ident, is_lru: $is_lru:literal) => {
         impl<K, V, const ENTRIES: usize, const FLAGS: usize> Table<K, V>
             for $map<K, V, ENTRIES, FLAGS>
         {
@@ -181,11 +189,13 @@ macro_rules! table {
             #[inline(always)]
             fn put(&self, key: &K, value: &V) -> bool {
                 self.insert(key, value, BPF_ANY.into()).is_ok()
+                    && (!$is_lru || self.find(key).is_some())
             }
 
             #[inline(always)]
             fn put_new(&self, key: &K, value: &V) -> bool {
                 self.insert(key, value, BPF_NOEXIST.into()).is_ok()
+                    && (!$is_lru || self.find(key).is_some())
             }
 
             #[inline(always)]
@@ -197,8 +207,9 @@ macro_rules! table {
     };
 }
 
-table!(HashMap);
-table!(LruHashMap);
+table!(HashMap, is_lru: false);
+table!(LruHashMap, is_lru: true);
+table!(PerCpuHashMap, is_lru: false);
 
 #[inline(always)]
 fn value<V>(pointer: Option<*mut V>) -> Option<&'static mut V> {

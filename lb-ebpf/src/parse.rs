@@ -55,7 +55,7 @@ pub struct Header<A> {
     /// Where the transport header starts.
     transport: u32,
     /// The length of that header and all after it, as the IP header states it.
-    transport_length: u32,
+    pub transport_length: u32,
     pub fragment_id: u32,
     pub sequence: u32,
     pub acknowledgement: u32,

@@ -233,6 +233,7 @@ fn forward<P: Packet, A: Ip>(packet: &P, header: &Header<A>, flow: &Flow<A>) -> 
     if !route::can_send(packet, flow) {
         return Verdict::Pass;
     }
+    report::packet(header, flow);
     match nat::rewrite(packet, header, flow) {
         Some(()) => route::send(packet, header, flow),
         None => drop_as(Counter::DropRewrite),

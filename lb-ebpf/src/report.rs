@@ -1,14 +1,47 @@
 //! Decisions about flows: always counted, traced on demand, and logged at debug level.
 
+use aya_ebpf::Global;
 use aya_log_ebpf::debug;
 use bytemuck::Zeroable;
-use lb_common::{Backend, Caller, Counter, Flow, FlowKey, Trace};
+use lb_common::{Backend, Caller, Counter, Flow, FlowFlags, FlowKey, Trace, Usage};
 
 use crate::{
     balance::destination,
-    maps::{self, Ip, TRACE},
+    maps::{self, Ip, TRACE, Table, USAGE},
+    parse::Header,
     traffic::caller,
 };
+
+/// Set by the loader. The verifier removes the counting when it is off.
+#[unsafe(no_mangle)]
+static COUNT_USAGE: Global<u8> = Global::new(0);
+
+/// Counts a packet towards its Service, if that is asked for.
+#[inline(always)]
+pub fn packet<A: Ip>(header: &Header<A>, flow: &Flow<A>) {
+    if COUNT_USAGE.load() != 0 && flow.is(FlowFlags::SERVICE) {
+        count_usage(&header.key, flow, header.transport_length);
+    }
+}
+
+#[inline(never)]
+fn count_usage<A: Ip>(key: &FlowKey<A>, flow: &Flow<A>, length: u32) {
+    let is_reply = flow.is(FlowFlags::REPLY);
+    let (address, port) = if is_reply {
+        (&flow.to.source, flow.to.ports.source)
+    } else {
+        (&key.tuple.destination, key.tuple.ports.destination)
+    };
+    let dialled = Backend::new(address.widen(), port, key.protocol);
+    let usage = USAGE.find(&dialled).or_else(|| {
+        USAGE.put_new(&dialled, &Usage::zeroed());
+        USAGE.find(&dialled)
+    });
+    if let Some(usage) = usage {
+        usage.packets[usize::from(is_reply)] += 1;
+        usage.bytes[usize::from(is_reply)] += u64::from(length);
+    }
+}
 
 /// A decision about the packet with `key` from a client, and the flow it got, if any.
 #[inline(never)]

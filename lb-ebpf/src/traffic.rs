@@ -81,7 +81,11 @@ pub fn refused<A: Ip>(key: &FlowKey<A>, reply: &Flow<A>, now: Ticks) {
 #[inline(never)]
 pub fn answered<A: Ip>(key: &FlowKey<A>, reply: &Flow<A>, now: Ticks) {
     let backend = destination(&key.tuple.reversed(), key.protocol);
+    let client = reply.to.destination.word_sum() as u32;
     if let Some(traffic) = TRAFFIC.find(&backend) {
+        if traffic.answered != client {
+            (traffic.answered, traffic.other_answered_at) = (client, traffic.answered_at);
+        }
         traffic.answered_at = now;
         traffic.waiting_since = Ticks::NEVER;
         traffic.witnesses = 0;
@@ -97,7 +101,16 @@ pub fn answered<A: Ip>(key: &FlowKey<A>, reply: &Flow<A>, now: Ticks) {
         && let Some(traffic) = TRAFFIC.find(&failure.backend)
         && now.millis_since(traffic.answered_at) >= failed_for
     {
-        traffic.witnessed_at = now;
+        if traffic.witnesses == 0 {
+            traffic.vouched_at = if traffic.answered == client {
+                traffic.other_answered_at
+            } else {
+                traffic.answered_at
+            };
+        } else if traffic.witness != client {
+            traffic.vouched_at = Ticks::NEVER;
+        }
+        (traffic.witness, traffic.witnessed_at) = (client, now);
         traffic.witnesses += 1;
         tell(traffic, &failure.backend, now, TROUBLE_GAP_MILLIS);
     }

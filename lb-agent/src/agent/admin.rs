@@ -265,10 +265,7 @@ impl Agent {
     pub(super) fn on_decisions(&mut self, decisions: impl Iterator<Item = Decision>) {
         let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
         for decision in decisions {
-            let service = self
-                .router
-                .owner(&decision.dialled)
-                .or_else(|| self.router.owner(&decision.dialled.as_node_port()));
+            let service = self.router.service_at(&decision.dialled);
             let trace = view::Trace {
                 time: time.clone(),
                 service: service.cloned(),

@@ -1,14 +1,34 @@
 //! Reading the agent's state into the metrics, at each scrape.
 
+use std::collections::BTreeMap;
+
+use lb_common::Usage;
+
 use super::Agent;
 use crate::{
     datapath::{COUNTERS, Tally},
     health::{Cause, Mode, Moment, Outcome},
-    serve::metrics::set_total,
+    serve::metrics::{encode_usage, set_total},
 };
 
 impl Agent {
-    pub(super) fn scrape(&self) -> String {
+    pub(super) fn scrape(&mut self) -> String {
+        let mut services = BTreeMap::<_, Usage>::new();
+        self.datapath.usage().read(|dialled, share| {
+            let Some(service) = self.router.service_at(dialled) else {
+                return false;
+            };
+            let total = services.entry(service.clone()).or_default();
+            for direction in 0..2 {
+                total.packets[direction] += share.packets[direction];
+                total.bytes[direction] += share.bytes[direction];
+            }
+            true
+        });
+        self.encode_metrics() + &encode_usage(&services)
+    }
+
+    fn encode_metrics(&self) -> String {
         let (metrics, status, source) = (&self.metrics, self.status(), self.source_status.get());
         metrics.build_info.with(&status.version).set(1);
         metrics.ready.set(status.ready.into());

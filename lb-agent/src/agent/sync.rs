@@ -173,20 +173,16 @@ impl Agent {
 
     fn program(&mut self, service: &Name, frontend: &Frontend) {
         let address = frontend.address;
-        match self.datapath.program(frontend) {
-            Some(overflow) => {
-                if self
-                    .overflows
-                    .insert(address, (service.clone(), overflow))
-                    .is_none()
-                {
-                    tracing::error!("Service {service}: {address} {overflow}");
-                }
+        if let Some(overflow) = self.datapath.program(frontend) {
+            if self
+                .overflows
+                .insert(address, (service.clone(), overflow))
+                .is_none()
+            {
+                tracing::error!("Service {service}: {address} {overflow}");
             }
-            None if self.overflows.remove(&address).is_some() => {
-                tracing::info!("Service {service}: {address} fits the maps again")
-            }
-            None => {}
+        } else if self.overflows.remove(&address).is_some() {
+            tracing::info!("Service {service}: {address} fits the maps again");
         }
         if !frontend
             .inside

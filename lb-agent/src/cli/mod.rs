@@ -3,6 +3,7 @@
 mod backends;
 mod cleanup;
 mod client;
+mod doctor;
 mod explain;
 mod flows;
 mod health;
@@ -40,6 +41,7 @@ enum Command {
     Flows(flows::Flows),
     Trace(trace::Trace),
     Health(health::Health),
+    Doctor(doctor::Doctor),
     Cleanup(cleanup::Cleanup),
     #[command(hide = true)]
     Pause(pause::Pause),
@@ -118,6 +120,7 @@ impl Command {
             Self::Flows(command) => command.execute(),
             Self::Trace(command) => command.execute(),
             Self::Health(command) => command.execute(),
+            Self::Doctor(command) => block_on(command.execute()),
             Self::Cleanup(command) => block_on(command.execute()),
             Self::Pause(command) => block_on(command.execute()),
             Self::Completions { shell } => {

@@ -40,9 +40,15 @@ impl Output {
         }
         let mut table = Table::default();
         fill(value, &mut table);
-        let mut aligned = TabWriter::new(io::stdout().lock()).padding(2);
+        let mut aligned = TabWriter::new(Vec::new()).padding(2);
         aligned.write_all(table.0.as_bytes())?;
-        Ok(aligned.flush()?)
+        let aligned = String::from_utf8(aligned.into_inner()?)?;
+        text(
+            &aligned
+                .lines()
+                .flat_map(|line| [line.trim_end(), "\n"])
+                .collect::<String>(),
+        )
     }
 }
 
@@ -62,12 +68,11 @@ pub struct Table(String);
 
 impl Table {
     pub fn row(&mut self, cells: &[&dyn Display]) {
-        self.0 += cells
+        self.0 += &cells
             .iter()
             .map(ToString::to_string)
             .collect::<Vec<_>>()
-            .join("\t")
-            .trim_end();
+            .join("\t");
         self.0.push('\n');
     }
 

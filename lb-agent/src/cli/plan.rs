@@ -41,6 +41,11 @@ impl Plan {
             cluster.apply(change, &mut |service| router.touch(service));
         }
         let name = self.node.get()?;
+        if cluster.node(&name).is_none() && cluster.nodes().next().is_some() {
+            eprintln!(
+                "warning: the manifests have Nodes, but none named {name}; check --node-name"
+            );
+        }
         let node = cluster
             .node(&name)
             .cloned()

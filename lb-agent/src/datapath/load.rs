@@ -26,6 +26,8 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/lb
 
 pub const MAP_PREFIX: &str = "lb_";
 const LAYOUT: &str = "lb_layout";
+/// Made anew at each start, as counters are.
+const USAGE: &str = "lb_usage";
 const MAX_INTERFACES: u32 = 16_384;
 
 /// Only the agent adds to these maps, so it can copy them to resize them. The rest are written by
@@ -48,7 +50,7 @@ pub struct Loaded {
 /// The maps that are pinned, by name.
 pub struct Maps(BTreeMap<String, Arc<RawMap>>);
 
-fn sizes(options: &Options) -> [(&'static str, u32); 14] {
+fn sizes(options: &Options) -> [(&'static str, u32); 15] {
     // A flow is two entries.
     let (flows, recent) = (2 * options.max_flows, 2 * options.max_recent_flows);
     [
@@ -66,6 +68,14 @@ fn sizes(options: &Options) -> [(&'static str, u32); 14] {
         ("lb_affinity", options.max_affinities),
         ("lb_connected", options.max_sockets),
         ("lb_datagrams", options.max_sockets),
+        (
+            USAGE,
+            if options.service_metrics {
+                options.max_frontends
+            } else {
+                1
+            },
+        ),
     ]
 }
 
@@ -88,6 +98,9 @@ pub fn load(options: &Options, pins: &Pins) -> Result<Loaded> {
         .btf(None)
         .verifier_log_level(VerifierLogLevel::DEBUG)
         .override_global(aya_log::LEVEL, &log_level, true);
+
+    let count_usage = u8::from(options.service_metrics);
+    loader.override_global("COUNT_USAGE", &count_usage, true);
 
     let sizes = sizes(options);
     for (name, size) in sizes {
@@ -125,6 +138,19 @@ pub fn load(options: &Options, pins: &Pins) -> Result<Loaded> {
     Ok(Loaded { ebpf, maps })
 }
 
+/// Loads every program over new, small maps, to see whether the kernel takes them.
+pub fn load_all_detached() -> Result<Ebpf> {
+    let mut loader = EbpfLoader::new();
+    let mut ebpf = loader
+        .btf(None)
+        .override_global(aya_log::LEVEL, &0u8, true)
+        .load(OBJECT)
+        .map_err(|error| explain("cannot create the maps", &error))?;
+    ebpf.programs_mut()
+        .try_for_each(|(name, program)| load_program(name, program))?;
+    Ok(ebpf)
+}
+
 /// The pinned maps that this build uses, once their layout has proved to be its own.
 fn open_pinned(pins: &Pins) -> Result<BTreeMap<String, RawMap>> {
     let unknown = |why: String| {
@@ -138,7 +164,7 @@ fn open_pinned(pins: &Pins) -> Result<BTreeMap<String, RawMap>> {
     for (name, definition) in aya_obj::Object::parse(OBJECT)?
         .maps
         .into_iter()
-        .filter(|(name, _)| is_pinned(name))
+        .filter(|(name, _)| is_pinned(name) && name != USAGE)
     {
         let Some(fd) = pins.open(&name)? else {
             continue;
@@ -260,6 +286,7 @@ impl Maps {
             let (AyaMap::Array(data)
             | AyaMap::PerCpuArray(data)
             | AyaMap::HashMap(data)
+            | AyaMap::PerCpuHashMap(data)
             | AyaMap::LruHashMap(data)
             | AyaMap::LpmTrie(data)
             | AyaMap::RingBuf(data)) = map

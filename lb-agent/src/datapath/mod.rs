@@ -3,6 +3,7 @@
 mod cleanup;
 mod encode;
 mod flows;
+pub mod inspect;
 mod link;
 mod load;
 mod network;
@@ -15,6 +16,7 @@ mod sockets;
 mod state;
 mod sys;
 mod table;
+mod usage;
 
 use std::{collections::BTreeSet, net::IpAddr};
 
@@ -36,6 +38,7 @@ use self::{
     services::ServiceMaps,
     sockets::SocketHooks,
     state::SharedState,
+    usage::UsageMap,
 };
 use crate::model::{Backend, Frontend, Protocol, SocketAddress};
 
@@ -46,6 +49,7 @@ pub struct Datapath {
     services: ServiceMaps,
     traffic: TrafficNotes,
     counters: Counters,
+    usage: UsageMap,
     flows: FlowTables,
     sockets: SocketHooks,
     node_addresses: watch::Sender<Vec<IpAddr>>,
@@ -95,6 +99,8 @@ impl Datapath {
             FlowTables::new(&maps)?,
         );
 
+        let usage = UsageMap::new(&maps)?;
+
         maps.pin(&pins)?;
         let sockets = SocketHooks::attach(&ebpf, cgroup, &maps, &pins)?;
         let (node_addresses, addresses) = watch::channel(node_addresses);
@@ -114,6 +120,7 @@ impl Datapath {
             services,
             traffic,
             counters,
+            usage,
             flows,
             sockets,
             node_addresses,
@@ -171,6 +178,10 @@ impl Datapath {
 
     pub fn traffic_mut(&mut self) -> &mut TrafficNotes {
         &mut self.traffic
+    }
+
+    pub fn usage(&mut self) -> &mut UsageMap {
+        &mut self.usage
     }
 
     pub fn flows(&self) -> &FlowTables {

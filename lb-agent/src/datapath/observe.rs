@@ -138,6 +138,7 @@ impl Observer for TrafficNotes {
             stalled_at: moment(notes.stalled_at),
             witnessed_at: moment(notes.witnessed_at),
             witnesses: notes.witnesses,
+            vouched_at: moment(notes.vouched_at),
         }
     }
 }

@@ -56,6 +56,10 @@ pub struct Options {
     )]
     pub direct_forwarding: Switch,
 
+    /// Count packets and bytes for each Service, at the cost of a look-up for each packet and of series for each Service
+    #[arg(long, env = "HOLDFAST_SERVICE_METRICS")]
+    pub service_metrics: bool,
+
     /// How to attach to TC
     #[arg(
         long,

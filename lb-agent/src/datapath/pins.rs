@@ -25,16 +25,7 @@ pub struct Pins {
 
 impl Pins {
     pub fn create(folder: &Path) -> Result<Self> {
-        let absolute = std::path::absolute(folder)?;
-        let existing = absolute
-            .ancestors()
-            .find(|ancestor| ancestor.exists())
-            .unwrap_or(&absolute);
-        ensure!(
-            statfs(existing).is_ok_and(|filesystem| filesystem.filesystem_type() == BPF_FS_MAGIC),
-            "{} is not on a BPF file system; mount one (mount -t bpf bpf /sys/fs/bpf) or change --bpffs",
-            folder.display()
-        );
+        check_bpffs(folder)?;
         fs::create_dir_all(folder).with_context(|| {
             format!(
                 "cannot create {}; mount bpffs writable, or change --bpffs",
@@ -124,4 +115,19 @@ impl Pins {
             .filter(|name| name.starts_with(DRAFT_PREFIX))
             .try_for_each(|name| self.remove(name))
     }
+}
+
+/// The folder need not exist yet.
+pub fn check_bpffs(folder: &Path) -> Result<()> {
+    let absolute = std::path::absolute(folder)?;
+    let existing = absolute
+        .ancestors()
+        .find(|ancestor| ancestor.exists())
+        .unwrap_or(&absolute);
+    ensure!(
+        statfs(existing).is_ok_and(|filesystem| filesystem.filesystem_type() == BPF_FS_MAGIC),
+        "{} is not on a BPF file system; mount one (mount -t bpf bpf /sys/fs/bpf) or change --bpffs",
+        folder.display()
+    );
+    Ok(())
 }

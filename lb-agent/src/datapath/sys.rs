@@ -59,7 +59,7 @@ pub struct MapInfo {
 pub struct LinkInfo {
     kind: u32,
     id: u32,
-    program_id: u32,
+    pub program_id: u32,
     padding: u32,
     /// An ifindex, or the start of a cgroup's id. Zero once the link is detached.
     pub target: u32,
@@ -147,6 +147,37 @@ pub fn update_link(link: BorrowedFd, program: BorrowedFd) -> io::Result<()> {
 pub fn detach_link(link: BorrowedFd) -> io::Result<()> {
     // SAFETY: the attributes hold no address.
     unsafe { bpf(bpf_cmd::BPF_LINK_DETACH, &mut [raw(link)]) }.map(drop)
+}
+
+/// The ids of the programs that run at a hook of a cgroup, inherited ones included.
+pub fn effective_programs(cgroup: BorrowedFd, hook: bpf_attach_type) -> io::Result<Vec<u32>> {
+    #[repr(C)]
+    #[derive(Clone, Copy, Pod, Zeroable)]
+    struct Attributes {
+        target: u32,
+        hook: u32,
+        query_flags: u32,
+        attach_flags: u32,
+        ids: u64,
+        count: u32,
+        /// The kernel writes a revision here, whatever length we give.
+        rest: [u32; 9],
+    }
+    const BPF_F_QUERY_EFFECTIVE: u32 = 1;
+
+    let mut ids = vec![0u32; 256];
+    let mut attributes = Attributes {
+        target: raw(cgroup),
+        hook: hook as u32,
+        query_flags: BPF_F_QUERY_EFFECTIVE,
+        ids: ids.as_mut_ptr() as u64,
+        count: ids.len() as u32,
+        ..Zeroable::zeroed()
+    };
+    // SAFETY: `ids` holds `count` elements.
+    unsafe { bpf(bpf_cmd::BPF_PROG_QUERY, &mut attributes) }?;
+    ids.truncate(attributes.count as usize);
+    Ok(ids)
 }
 
 /// Any map that is not per CPU, with keys and values as bytes.

@@ -16,6 +16,9 @@ use crate::routing::Eviction;
 
 /// How long an answer to a real flow outweighs failed probes that nobody confirms.
 const ANSWER_COUNTS_FOR: Duration = Duration::from_secs(2);
+/// How long one client's answer outweighs one other client's failures. If the backend has died, the
+/// first fails too the next time it calls.
+const VOUCHING_COUNTS_FOR: Duration = Duration::from_secs(30);
 /// The datapath's clock is coarse, and an answer may have been under way as the backend died.
 const CLOCK_MARGIN: Duration = Duration::from_millis(25);
 /// How long a backend on trial has to answer the flows it is given.
@@ -77,6 +80,8 @@ pub struct Traffic {
     pub witnessed_at: Moment,
     /// How often, since the last answer.
     pub witnesses: u32,
+    /// If the witnesses are all one client, when another was last answered.
+    pub vouched_at: Moment,
 }
 
 impl Traffic {
@@ -213,6 +218,9 @@ impl Case<'_> {
             return standing;
         }
 
+        if traffic.answered_after(probes.failing_since, now) {
+            return standing.turn(State::Unprobeable, now);
+        }
         let cause = cause_of(probes);
         // One client's word is enough beside probes that used to pass; alone, it takes several.
         let needed = if probes.proven {
@@ -221,12 +229,13 @@ impl Case<'_> {
             settings.fall.into()
         };
         if traffic.witnesses >= needed
+            && now.since(traffic.vouched_at) >= VOUCHING_COUNTS_FOR
             && traffic.witnessed_at >= standing.since
             && now.since(traffic.witnessed_at) < ANSWER_COUNTS_FOR
         {
             return standing.evict(cause, true, self.readmission(probes, true), now);
         }
-        if !probes.proven || traffic.answered_after(probes.failing_since, now) {
+        if !probes.proven {
             return standing.turn(State::Unprobeable, now);
         }
         if !evidence.may_be_shielded {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Protocol, is_default};
 
-/// `namespace/name`. Sources admit no control characters, so it is safe to print.
+/// `namespace/name`. Sources admit only the characters of DNS names, so it is safe to print.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Name(Arc<str>);
 

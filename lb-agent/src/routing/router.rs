@@ -275,6 +275,12 @@ impl Router {
         self.claims.winner(frontend)
     }
 
+    /// The Service that a client reaches by dialling this address, which may be a NodePort.
+    pub fn service_at(&self, dialled: &SocketAddress) -> Option<&Name> {
+        self.owner(dialled)
+            .or_else(|| self.owner(&dialled.as_node_port()))
+    }
+
     pub fn conflicts(&self) -> impl Iterator<Item = Conflict> {
         self.claims.conflicts()
     }

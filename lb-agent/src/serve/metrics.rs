@@ -1,11 +1,13 @@
-//! Prometheus metrics. No label takes its values from the cluster, so their number is bounded.
+//! Prometheus metrics. By default no label takes its values from the cluster, so they are bounded.
 
 use std::{
+    collections::BTreeMap,
     net::SocketAddr,
     sync::atomic::{AtomicU64, Ordering},
 };
 
 use hyper::StatusCode;
+use lb_common::Usage;
 use prometheus_client::{
     encoding::prometheus_text,
     metrics::{
@@ -19,6 +21,7 @@ use prometheus_client::{
 use tokio::sync::{mpsc, oneshot};
 
 use super::http;
+use crate::model::Name;
 
 const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
@@ -132,11 +135,44 @@ metrics! {
 
 impl Metrics {
     pub fn encode(&self) -> String {
-        let mut text = String::new();
-        // Writing to a string cannot fail.
-        let _ = prometheus_text::encode(&mut text, &self.registry);
-        text
+        encode(&self.registry)
     }
+}
+
+/// The series of `--service-metrics`, the only ones that take a label from the cluster.
+pub fn encode_usage(services: &BTreeMap<Name, Usage>) -> String {
+    let mut registry = Registry::with_prefix("holdfast");
+    let [packets, bytes] = [
+        ("service_packets", "Packets from pods and from outside"),
+        ("service_bytes", "Their IP payload"),
+    ]
+    .map(|(name, help)| {
+        let family = Family::<[(&str, String); 2], Counter>::default();
+        registry.register(name, help, family.clone());
+        family
+    });
+    for (service, usage) in services {
+        for (index, direction) in ["request", "reply"].into_iter().enumerate() {
+            let labels = [
+                ("service", service.to_string()),
+                ("direction", direction.to_owned()),
+            ];
+            packets.get_or_create(&labels).inc_by(usage.packets[index]);
+            bytes.get_or_create(&labels).inc_by(usage.bytes[index]);
+        }
+    }
+    if services.is_empty() {
+        String::new()
+    } else {
+        encode(&registry)
+    }
+}
+
+fn encode(registry: &Registry) -> String {
+    let mut text = String::new();
+    // Writing to a string cannot fail.
+    let _ = prometheus_text::encode(&mut text, registry);
+    text
 }
 
 /// Gauges are read when they are scraped, so each scrape asks the agent through `scrapes`.

@@ -1,12 +1,13 @@
 //! From objects as they are written to the model: fills in defaults and checks every value.
 
-use std::{net::IpAddr, time::UNIX_EPOCH};
+use std::net::IpAddr;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use ipnet::IpNet;
+use k8s_openapi::jiff::Timestamp;
 use serde::{Deserializer, de::DeserializeOwned};
 
-use super::{is_printable, printable, wire};
+use super::{printable, wire};
 use crate::model::{
     Change, Endpoint, Hints, Name, Node, Protocol, Service, ServicePort, Slice, SlicePort,
 };
@@ -345,11 +346,9 @@ fn object_name(metadata: &wire::Metadata) -> Result<Name> {
     ))
 }
 
-/// Names end up in logs, terminals and URLs, so they must be what they look like.
+/// Names end up in logs, metrics, terminals and URLs, so they must be what they look like.
 fn text<'a>(field: &str, name: &'a str) -> Result<&'a str> {
-    let is_fit = |character: char| {
-        is_printable(character) && !character.is_whitespace() && !"/%?#".contains(character)
-    };
+    let is_fit = |character: char| character.is_ascii_alphanumeric() || "-._".contains(character);
     ensure!(
         name.len() <= MAX_NAME && name.chars().all(is_fit),
         "{field}: {name:?} is not a valid name"
@@ -377,9 +376,10 @@ fn protocol(value: &str) -> Result<Protocol> {
 }
 
 fn timestamp(value: &str) -> Result<u64> {
-    let time = humantime::parse_rfc3339_weak(value)
-        .with_context(|| format!("metadata.creationTimestamp: {value:?}"))?;
-    Ok(time.duration_since(UNIX_EPOCH)?.as_secs())
+    let time: Timestamp = value.parse().ok().with_context(|| {
+        format!("metadata.creationTimestamp: {value:?} is not an RFC 3339 time")
+    })?;
+    Ok(time.as_second().try_into().unwrap_or(0))
 }
 
 /// Kubernetes long admitted IPv4 addresses with leading zeros, and reads them as decimal.

@@ -209,3 +209,121 @@ impl Store {
         file_name == FILE || file_name == DRAFT || file_name.starts_with("snapshot.rejected-")
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::{collection::vec, prelude::*};
+
+    use super::*;
+    use crate::{
+        model::fixtures::{ip, name, seeded, tcp},
+        routing::{Eviction, Evictions},
+    };
+
+    /// Uses every field of format 1. It must open whole in every later one, so it never changes.
+    const FORMAT_1: &[u8] = include_bytes!("../../fixtures/snapshot-format-1");
+
+    fn body() -> &'static [u8] {
+        FORMAT_1.splitn(2, |&byte| byte == b'\n').last().unwrap()
+    }
+
+    #[test]
+    fn format_1_opens_whole() {
+        let snapshot = Snapshot::decode(FORMAT_1).unwrap();
+        let written: serde_json::Value = serde_json::from_slice(body()).unwrap();
+        assert_eq!(serde_json::to_value(&snapshot).unwrap(), written);
+        assert_eq!(
+            (
+                &snapshot.services[0].name,
+                &snapshot.services[0].cluster_ips[..]
+            ),
+            (&name("web"), &[ip("10.96.0.80"), ip("fd00:96::50")][..])
+        );
+        assert_eq!(
+            snapshot.health.eviction(&tcp("10.244.0.5", 8080)),
+            Some(Eviction::Certain)
+        );
+    }
+
+    #[test]
+    fn what_cannot_be_used_is_set_aside_whole() {
+        let newer = [b"holdfast-snapshot 2 ", &FORMAT_1[20..]].concat();
+        let cases = [
+            (&FORMAT_1[..300], "worker-1", "truncated"),
+            (&newer, "worker-1", "format 2"),
+            (FORMAT_1, "worker-2", "belongs to"),
+            (b"", "worker-1", "no header"),
+        ];
+        for (bytes, node, cause) in cases {
+            let folder = tempfile::tempdir().unwrap();
+            let path = folder.path().join(FILE);
+            fs::write(&path, bytes).unwrap();
+            let error = Store::try_read(&path, node).unwrap_err().to_string();
+            assert!(error.contains(cause), "{error}");
+
+            assert_eq!(Store::new(folder.path()).read(node), None);
+            let files: Vec<_> = fs::read_dir(folder.path())
+                .unwrap()
+                .map(|entry| entry.unwrap().path())
+                .collect();
+            assert!(files.len() == 1 && files[0] != path, "{files:?}");
+            assert_eq!(fs::read(&files[0]).unwrap(), bytes);
+        }
+    }
+
+    #[test]
+    fn what_is_written_is_read_back() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::new(folder.path());
+        store.write(body()).unwrap();
+        assert_eq!(
+            store.read("worker-1"),
+            Some(Snapshot::decode(FORMAT_1).unwrap())
+        );
+    }
+
+    /// Each edit replaces some bytes with others.
+    fn mutate(original: &[u8], edits: Vec<(prop::sample::Index, usize, Vec<u8>)>) -> Vec<u8> {
+        let mut bytes = original.to_vec();
+        for (at, length, replacement) in edits {
+            let start = at.index(bytes.len());
+            bytes.splice(start..bytes.len().min(start + length), replacement);
+        }
+        bytes
+    }
+
+    fn edits() -> impl Strategy<Value = Vec<(prop::sample::Index, usize, Vec<u8>)>> {
+        let byte = prop_oneof![
+            any::<u8>(),
+            prop::sample::select(&b"0123456789{}[]\",:-e"[..])
+        ];
+        vec(
+            (any::<prop::sample::Index>(), 0..4usize, vec(byte, 0..4)),
+            1..4,
+        )
+    }
+
+    proptest! {
+        #![proptest_config(seeded(3000))]
+
+        #[test]
+        fn damage_is_never_taken_for_data(edits in edits()) {
+            if let Ok(snapshot) = Snapshot::decode(&mutate(FORMAT_1, edits)) {
+                prop_assert_eq!(snapshot, Snapshot::decode(FORMAT_1).unwrap());
+            }
+        }
+
+        /// Past the checksum, whatever is accepted must be fit to route and to save again.
+        #[test]
+        fn any_body_is_refused_or_usable(edits in edits()) {
+            let body = mutate(body(), edits);
+            if let Ok(mut snapshot) = Snapshot::decode(&[header(&body).as_bytes(), &body].concat()) {
+                let (mut cluster, mut router) = (Cluster::default(), crate::routing::Router::default());
+                snapshot.take_changes().for_each(|change| cluster.apply(change, &mut |service| router.touch(service)));
+                while router.poll(&cluster, &Node::named("worker-1"), &snapshot.health).is_some() {}
+                let again = Snapshot::of(&cluster, "worker-1", 1, snapshot.health, None).encode().unwrap();
+                prop_assert!(Snapshot::decode(&[header(&again).as_bytes(), &again].concat()).is_ok());
+            }
+        }
+    }
+}

@@ -56,17 +56,20 @@ fn tc_programs(device: &Device) -> [&'static str; 2] {
     }
 }
 
+/// A kernel with TCX gets as far as missing the device; one without rejects the request.
+pub fn has_tcx(ebpf: &Ebpf) -> Result<bool> {
+    let attempt = sys::create_link(
+        program_fd(ebpf, "lb_egress")?,
+        i32::MAX as u32,
+        BPF_TCX_EGRESS,
+        0,
+    );
+    Ok(attempt.is_err_and(|error| error.raw_os_error() == Some(libc::ENODEV)))
+}
+
 impl Attacher {
     pub fn new(ebpf: Ebpf, pins: Pins, options: &Options, netlink: Handle) -> Result<Self> {
-        // A kernel with TCX gets as far as missing the device; one without rejects the request.
-        let attempt = sys::create_link(
-            program_fd(&ebpf, "lb_egress")?,
-            i32::MAX as u32,
-            BPF_TCX_EGRESS,
-            0,
-        );
-        let has_tcx = attempt.is_err_and(|error| error.raw_os_error() == Some(libc::ENODEV));
-        let uses_tcx = has_tcx && options.tc_attach == TcAttach::Auto;
+        let uses_tcx = has_tcx(&ebpf)? && options.tc_attach == TcAttach::Auto;
         Ok(Self {
             ebpf,
             pins,

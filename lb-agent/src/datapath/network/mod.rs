@@ -6,6 +6,7 @@
 mod attach;
 mod clsact;
 mod roles;
+mod sysctls;
 mod topology;
 
 use std::{collections::BTreeMap, net::IpAddr, time::Duration};
@@ -17,8 +18,8 @@ use lb_common::{Address, Interface, NodePorts};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{oneshot, watch};
 
-pub use self::clsact::detach_all;
 use self::{attach::Attacher, roles::Plan, topology::Watcher};
+pub use self::{attach::has_tcx, clsact::detach_all};
 use super::{
     Repairs,
     load::Maps,
@@ -110,6 +111,16 @@ pub async fn spawn(
         .spawn(move || runtime.block_on(run))?;
     has_started.await??;
     Ok(network)
+}
+
+/// Without a cluster CIDR to go by, IPv6 counts as in use where the node has no IPv4.
+pub async fn needed_sysctls() -> Result<Vec<sysctls::Sysctl>> {
+    let topology = topology::read(&topology::connect()?).await?;
+    let has_v4 = topology
+        .addresses
+        .iter()
+        .any(|address| address.is_global && address.address.is_ipv4());
+    Ok(sysctls::needed(&topology, [has_v4, !has_v4]))
 }
 
 struct Task {
@@ -236,12 +247,21 @@ impl Task {
             .addresses
             .iter()
             .filter(|(_, access)| **access == NodePorts::ANYONE);
+        let has_v6 = self
+            .options
+            .cluster_cidr
+            .iter()
+            .any(|cidr| cidr.addr().is_ipv6());
+        let has_v4 = !has_v6 || self.options.cluster_cidr.len() > 1;
+        let off = sysctls::needed(self.watcher.topology(), [has_v4, has_v6])
+            .into_iter()
+            .filter(|sysctl| !sysctl.is_on());
         let problems = self
             .plan
             .problems
             .iter()
             .cloned()
-            .chain(roles::bridge_problems(&self.plan));
+            .chain(off.map(|sysctl| sysctl.problem()));
         self.status.send_if_modified(|status| {
             let new = Network {
                 interfaces: self.attacher.status(),

@@ -1,4 +1,4 @@
-//! Which devices get our programs, and what each is to them. No I/O but one sysctl.
+//! Which devices get our programs, and what each is to them. No I/O.
 //!
 //! A packet must meet exactly one hooked device on its way in and one on its way out. So a bridge's
 //! ports are hooked and the bridge is not; a bond is and its members are not; and a macvlan leaves
@@ -33,8 +33,6 @@ pub struct Plan {
     /// Every address of the node, with who reaches NodePorts on it.
     pub addresses: BTreeMap<IpAddr, u32>,
     pub problems: Vec<String>,
-    /// The families, IPv4 then IPv6, of the bridges that have pods.
-    bridged: [bool; 2],
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -89,14 +87,6 @@ pub fn plan(
             node.address_of(index, v6)
                 .or_else(|| node.address_of(link.master?, v6))
         };
-        if role == Role::POD
-            && node
-                .master(link)
-                .is_some_and(|master| master.kind == "bridge")
-        {
-            plan.bridged =
-                [false, true].map(|v6| plan.bridged[usize::from(v6)] || own_address(v6).is_some());
-        }
         let interface = Interface {
             addresses: [false, true].map(|v6| {
                 own_address(v6)
@@ -129,20 +119,6 @@ pub fn plan(
         );
     }
     plan
-}
-
-/// Without these, netfilter sees only one direction of a flow between two pods on a bridge.
-pub fn bridge_problems(plan: &Plan) -> impl Iterator<Item = String> {
-    let needed = ["bridge-nf-call-iptables", "bridge-nf-call-ip6tables"]
-        .into_iter()
-        .zip(plan.bridged);
-    let is_on = |name| {
-        std::fs::read_to_string(format!("/proc/sys/net/bridge/{name}"))
-            .is_ok_and(|value| value.trim() == "1")
-    };
-    needed.filter(move |(name, is_needed)| *is_needed && !is_on(*name)).map(|(name, _)| {
-        format!("pods are on a bridge but net.bridge.{name} is off, so a firewall may drop their Service traffic; load br_netfilter and set it to 1")
-    })
 }
 
 fn is_tunnel(link: &Link) -> bool {
@@ -280,5 +256,136 @@ impl Node<'_> {
                 format!("{flag} names {name:?}, and there is no such interface yet")
             })
             .collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+    use crate::model::fixtures::ip;
+
+    /// Links as (name, kind, master), numbered from 1. The first has the default route.
+    fn planned(
+        links: &[(&str, &str, Option<u32>)],
+        addresses: &[(u32, &str)],
+        flags: &[&str],
+    ) -> Plan {
+        #[derive(Parser)]
+        struct Flags {
+            #[command(flatten)]
+            options: Options,
+        }
+        let link = |&(name, kind, master): &(&str, &str, _)| Link {
+            name: name.into(),
+            kind: kind.into(),
+            master,
+            is_up: true,
+            is_ethernet: kind != "wireguard",
+            ..Link::default()
+        };
+        let topology = Topology {
+            links: (1..).zip(links.iter().map(link)).collect(),
+            addresses: addresses
+                .iter()
+                .map(|&(link, address)| LinkAddress {
+                    link,
+                    address: ip(address),
+                    is_global: true,
+                })
+                .collect(),
+            default_routes: [1].into(),
+        };
+        plan(
+            &topology,
+            &[ip("192.0.2.1")],
+            &Flags::parse_from(["test"].iter().chain(flags)).options,
+            |_| false,
+        )
+    }
+
+    /// Each hooked device with its role, and whether direct flows may use it.
+    fn roles(plan: &Plan) -> Vec<(&str, &str, bool)> {
+        plan.devices
+            .values()
+            .map(|device| {
+                (
+                    device.name.as_str(),
+                    device.role(),
+                    device.interface.direct != 0,
+                )
+            })
+            .collect()
+    }
+
+    #[test]
+    fn of_stacked_devices_one_is_hooked() {
+        let links = [
+            ("bond0", "bond", None),
+            ("eth0", "", Some(1)),
+            ("mv0", "macvlan", None),
+            ("cni0", "bridge", None),
+            ("veth0", "veth", Some(4)),
+            ("wg0", "wireguard", None),
+        ];
+        assert_eq!(
+            roles(&planned(&links, &[], &[])),
+            [
+                ("bond0", "uplink", true),
+                ("veth0", "pod", false),
+                ("wg0", "tunnel", false)
+            ]
+        );
+    }
+
+    #[test]
+    fn the_port_of_a_bridged_uplink_is_an_uplink_but_not_direct() {
+        let plan = planned(
+            &[("br0", "bridge", None), ("eth0", "", Some(1))],
+            &[(1, "192.0.2.1")],
+            &[],
+        );
+        assert_eq!(roles(&plan), [("eth0", "uplink", false)]);
+        assert_eq!(
+            plan.devices[&2].interface.addresses[0],
+            ip("192.0.2.1").into()
+        );
+    }
+
+    #[test]
+    fn the_nodes_address_makes_an_uplink_unless_the_flag_names_others() {
+        let (links, addresses) = (
+            [("eth0", "", None), ("eth1", "veth", None)],
+            [(2, "192.0.2.1")],
+        );
+        assert_eq!(
+            roles(&planned(&links, &addresses, &[])),
+            [("eth0", "uplink", true), ("eth1", "uplink", true)]
+        );
+        assert_eq!(
+            roles(&planned(&links, &addresses, &["--uplink", "eth1"])),
+            [("eth0", "other", true), ("eth1", "uplink", true)]
+        );
+    }
+
+    #[test]
+    fn a_floating_address_neither_masquerades_nor_serves_node_ports_unless_asked() {
+        let with = |flags| {
+            planned(
+                &[("eth0", "", None)],
+                &[(1, "192.0.2.100"), (1, "192.0.2.1")],
+                flags,
+            )
+        };
+        assert_eq!(
+            with(&[]).devices[&1].interface.addresses[0],
+            ip("192.0.2.1").into()
+        );
+        assert_eq!(with(&[]).addresses[&ip("192.0.2.100")], NodePorts::NOBODY);
+        assert_eq!(
+            with(&["--nodeport-addresses", "0.0.0.0/0"]).addresses[&ip("192.0.2.100")],
+            NodePorts::ANYONE
+        );
     }
 }

@@ -69,12 +69,15 @@ pub struct Changes {
     default_routes: bool,
 }
 
+/// A link and an address on it.
+type Neighbour = (u32, IpAddr);
+
 pub struct Watcher {
     handle: Handle,
     events: BoxStream<'static, Event>,
     topology: Topology,
     /// Most neighbour events only confirm what is known.
-    neighbours: HashMap<(u32, IpAddr), Vec<u8>>,
+    neighbours: HashMap<Neighbour, Vec<u8>>,
     /// Events were lost, and no full read has succeeded since.
     is_stale: bool,
 }
@@ -216,7 +219,7 @@ pub fn connect() -> Result<Handle> {
     Ok(handle)
 }
 
-async fn read(handle: &Handle) -> Result<Topology> {
+pub async fn read(handle: &Handle) -> Result<Topology> {
     let links = handle
         .link()
         .get()
@@ -311,8 +314,8 @@ fn address(message: &AddressMessage) -> Option<LinkAddress> {
     })
 }
 
-/// A neighbour's link and address, and its MAC address if that is known.
-fn neighbour(message: NeighbourMessage) -> Option<((u32, IpAddr), Option<Vec<u8>>)> {
+/// The neighbour, and its MAC address if that is known.
+fn neighbour(message: NeighbourMessage) -> Option<(Neighbour, Option<Vec<u8>>)> {
     let (mut address, mut mac) = (None, None);
     for attribute in message.attributes {
         match attribute {

@@ -205,6 +205,24 @@ fn a_client_that_is_denied_everywhere_evicts_nothing() {
 }
 
 #[test]
+fn a_client_that_is_denied_here_alone_evicts_nothing_for_the_others() {
+    for flows_between_answers in [5, 30, 200] {
+        let (mut world, web) = healthy();
+        world.flow(web, true);
+        world.pod(web).policy = Some(Reply::Refuse);
+        // The first answer under the policy shows that the probes are what is stopped.
+        for flows in [5].into_iter().chain([flows_between_answers; 10]) {
+            for _ in 0..flows {
+                world.stranger_fails(web);
+                world.run(ms(50));
+            }
+            world.flow(web, true);
+        }
+        assert_eq!(world.evictions, []);
+    }
+}
+
+#[test]
 fn a_firewall_on_the_kubelet_port_is_not_a_dead_node() {
     let (mut world, web) = healthy();
     let statsd = world.add(udp("10.1.0.2", 8125), "n1");

@@ -181,6 +181,13 @@ impl World {
         }
     }
 
+    /// A client that a policy denies here succeeds at a sibling, while another has been answered.
+    pub fn stranger_fails(&mut self, backend: Backend) {
+        let notes = self.notes.0.entry(backend).or_default();
+        notes.vouched_at = notes.answered_at;
+        self.note(backend, Reply::Refuse, true);
+    }
+
     pub fn note(&mut self, backend: Backend, reply: Reply, has_sibling: bool) {
         let notes = self.notes.0.entry(backend).or_default();
         notes.used_at = self.now;

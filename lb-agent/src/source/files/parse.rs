@@ -5,7 +5,7 @@ use std::{fs, io::Read, path::Path};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use serde::Deserialize;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, value::RawValue};
 use serde_saphyr::Spanned;
 
 use super::{MAX_OBJECTS, shown};
@@ -19,8 +19,7 @@ use crate::{
 
 const MAX_FILE_BYTES: u64 = 256 << 20;
 const MAX_DEPTH: usize = 64;
-/// Keys and values in one object. A full EndpointSlice has about 30,000.
-const MAX_OBJECT_NODES: usize = 1_000_000;
+
 /// Keys and values that all of a file's aliases together may stand for.
 const MAX_ALIAS_EXPANSION: usize = 1_000_000;
 
@@ -52,16 +51,33 @@ struct Document {
 enum Item {
     Ours(Id, Box<Converted>),
     Foreign,
+    /// A kind that its author surely meant us to read.
+    Mistaken(String),
     /// The apiserver's own lists state the kind only once, possibly after the items.
     Kindless(Value),
 }
 
 impl From<Value> for Item {
-    fn from(object: Value) -> Self {
+    fn from(mut object: Value) -> Self {
+        make_integers(&mut object);
         match object["kind"].as_str() {
             Some(kind) => Self::new(kind, object["apiVersion"].as_str(), &object),
             None => Self::Kindless(object),
         }
+    }
+}
+
+/// Some generators write 80 as `80.0`, and `kubectl` takes that.
+fn make_integers(value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(make_integers),
+        Value::Object(fields) => fields.values_mut().for_each(make_integers),
+        Value::Number(number) => {
+            if let Some(whole) = number.as_f64().filter(|float| float.fract() == 0.0) {
+                *number = (whole as i64).into();
+            }
+        }
+        _ => {}
     }
 }
 
@@ -74,6 +90,12 @@ impl Item {
             ("Service", None | Some("")) => Kind::Service,
             ("Node", None | Some("")) => Kind::Node,
             ("EndpointSlice", None | Some("discovery.k8s.io")) => Kind::EndpointSlice,
+            (_, None | Some("" | "discovery.k8s.io"))
+                if ["service", "node", "endpointslice"]
+                    .contains(&kind.trim().to_lowercase().as_str()) =>
+            {
+                return Self::Mistaken(printable(kind));
+            }
             _ => return Self::Foreign,
         };
         let identity = wire::Identified::deserialize(object)
@@ -90,7 +112,15 @@ impl Item {
 
 pub fn file(path: &Path, warn: &mut dyn FnMut(&str)) -> Result<Vec<Entry>> {
     let name = shown(path);
-    let text = read(path).with_context(|| format!("cannot read {name}"))?;
+    let text = separate_json_documents(read(path).with_context(|| format!("cannot read {name}"))?);
+    // The parser would get there too, but only after reading a million documents.
+    if let Some((line, _)) = (1..)
+        .zip(text.lines())
+        .filter(|(_, line)| line.starts_with("---"))
+        .nth(MAX_OBJECTS)
+    {
+        bail!("{name}:{line}: more than the limit of {MAX_OBJECTS} documents");
+    }
     let documents: Vec<Spanned<Option<Document>>> =
         serde_saphyr::from_multiple_with_options(&text, options(&text)).map_err(|error| {
             let line = error
@@ -140,6 +170,9 @@ pub fn file(path: &Path, warn: &mut dyn FnMut(&str)) -> Result<Vec<Entry>> {
                     });
                 }
                 Item::Foreign => {}
+                Item::Mistaken(kind) => warn(&format!(
+                    "{name}:{line}: ignoring the kind \"{kind}\"; only Service, EndpointSlice and Node are read"
+                )),
                 Item::Kindless(_) => {
                     bail!("{name}:{line}: this object has no kind; is the file cut short?")
                 }
@@ -149,9 +182,31 @@ pub fn file(path: &Path, warn: &mut dyn FnMut(&str)) -> Result<Vec<Entry>> {
     Ok(entries)
 }
 
+/// `jq` prints objects one after the other, which `kubectl` takes and YAML does not. Line numbers
+/// are kept.
+fn separate_json_documents(text: String) -> String {
+    if !(text.trim_start().starts_with('{') && text.contains("\n{")) {
+        return text;
+    }
+    let documents = serde_json::Deserializer::from_str(&text).into_iter::<&RawValue>();
+    let Ok(documents) = documents.collect::<Result<Vec<_>, _>>() else {
+        return text;
+    };
+    let (mut separated, mut copied) = (String::new(), 0);
+    for document in documents {
+        let start = document.get().as_ptr().addr() - text.as_ptr().addr();
+        separated += &text[copied..start];
+        if separated.ends_with('\n') {
+            separated += "--- ";
+        }
+        copied = start;
+    }
+    separated + &text[copied..]
+}
+
 fn options(text: &str) -> serde_saphyr::Options {
     // Real manifests spend at least four bytes on each key or value.
-    let nodes = MAX_OBJECT_NODES + text.len() / 4;
+    let nodes = MAX_ALIAS_EXPANSION + text.len() / 4;
     let mut budget = serde_saphyr::Budget::default();
     budget.max_depth = MAX_DEPTH;
     budget.max_documents = MAX_OBJECTS;
