@@ -7,7 +7,7 @@ use lb_tests::{Addresses, Pod, eventually};
 use self::Applied::{AfterProbing, BeforeProbing};
 use self::Verdict::{Drop, Reject};
 use crate::world::{
-    App, EVICTIONS, HASTY, Kind, PATIENT, World, assert_served_by, filter, finish, next, seen,
+    App, EVICTIONS, HASTY, Kind, PATIENT, World, assert_served_by, filter, next, seen,
 };
 
 crate::tests![
@@ -148,6 +148,6 @@ fn with_a_denied_client(apply_policy: impl FnOnce(&World, &Pod)) {
     assert!(seen(w.there()) > 25, "the policy denied next to nothing");
     assert_eq!(w.here().metric(EVICTIONS), 0.0);
     for load in loads {
-        assert_served_by(&finish(load), &["survivor", "victim"]);
+        assert_served_by(&load.stop(), &["survivor", "victim"]);
     }
 }

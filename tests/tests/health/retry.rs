@@ -81,20 +81,24 @@ fn a_late_syn_ack_hangs_nothing() {
     // No verdict may take a backend away.
     let w = World::with_flags(&["--probe-fall=100", "--probe-timeout=10s"]);
     let web = w.expose(Kind::Web);
-    let to_client = |verdict| {
-        let client = w.client.addresses();
-        format!(
-            "ip daddr {} {SYN_ACK} {verdict}\nip6 daddr {} {SYN_ACK} {verdict}",
-            client.v4, client.v6
-        )
-    };
-    let release = |backend: &Host| {
-        backend.nft("flush chain inet test rules");
-        filter(backend, "output", &to_client("counter name seen"));
-    };
+    let client = w.client.addresses();
+    let answers = [
+        ("ip", client.of(Family::V4)),
+        ("ip6", client.of(Family::V6)),
+    ]
+    .map(|(ip, address)| format!("{ip} daddr {address} {SYN_ACK}"));
     for pod in w.both() {
-        filter(pod, "output", &to_client("drop"));
+        answers
+            .iter()
+            .for_each(|answer| filter(pod, "output", &format!("{answer} drop")));
     }
+    let release = |backend: &Host| {
+        for answer in &answers {
+            backend.nft(&format!(
+                "insert rule inet test rules {answer} counter name seen accept"
+            ));
+        }
+    };
 
     let connections = thread::scope(|scope| {
         let dial = |n: usize| {
