@@ -178,7 +178,7 @@ pub trait Table<K, V> {
 /// would be the first to go, so it is looked up at once.
 macro_rules! table {
     ($map:ident, is_lru: $is_lru:literal) => {
-        impl<K, V, const ENTRIES: usize, const FLAGS: usize> Table<K, V>
+        impl<K, V: 'static, const ENTRIES: usize, const FLAGS: usize> Table<K, V>
             for $map<K, V, ENTRIES, FLAGS>
         {
             #[inline(always)]
