@@ -88,7 +88,12 @@ impl<A: Family> Tables<A> {
                 .established
                 .get(&partner_key)
                 .filter(|partner| partner.to.reversed() == key.tuple);
-            if partner.is_none_or(|partner| partner.has_idled(key.protocol, now)) {
+            // One FIN shortens the time-out of both halves.
+            let has_idled = |mut partner: Flow<A>| {
+                partner.set(FlowFlags::FINISHED.when(flow.is(FlowFlags::FINISHED)), true);
+                partner.has_idled(key.protocol, now)
+            };
+            if partner.is_none_or(has_idled) {
                 for key in partner.map(|_| partner_key).into_iter().chain([key]) {
                     // The copy from before its promotion goes first, lest it show through.
                     self.recent.delete(&key)?;

@@ -80,6 +80,8 @@ impl Counters {
 pub struct TrafficNotes {
     table: Table<lb_common::Backend, lb_common::Traffic>,
     wanted: BTreeSet<lb_common::Backend>,
+    /// Backends for which there is no room, here or in `lb_backends`. Probes alone judge them.
+    waiting: BTreeSet<lb_common::Backend>,
 }
 
 impl TrafficNotes {
@@ -87,22 +89,54 @@ impl TrafficNotes {
         Ok(Self {
             table: maps.table("lb_traffic")?,
             wanted: BTreeSet::new(),
+            waiting: BTreeSet::new(),
         })
     }
 
-    /// A backend for which there is no room is judged by its probes alone.
     pub fn watch(&mut self, backend: &Backend) {
-        let key = encode::backend(backend);
-        if self.wanted.len() < self.table.capacity() && self.wanted.insert(key) {
-            // If this fails, the audit tries again.
-            let _ = self.table.put_new(&key, &Zeroable::zeroed());
-        }
+        self.add(encode::backend(backend));
     }
 
     pub fn unwatch(&mut self, backend: &Backend) {
         let key = encode::backend(backend);
-        self.wanted.remove(&key);
-        let _ = self.table.delete(&key);
+        self.remove(&key);
+        self.waiting.remove(&key);
+    }
+
+    fn add(&mut self, key: lb_common::Backend) {
+        if self.wanted.len() < self.table.capacity() && self.wanted.insert(key) {
+            self.waiting.remove(&key);
+            // If this fails, the audit tries again.
+            let _ = self.table.put_new(&key, &Zeroable::zeroed());
+        } else if !self.wanted.contains(&key) {
+            self.waiting.insert(key);
+        }
+    }
+
+    fn remove(&mut self, key: &lb_common::Backend) {
+        if self.wanted.remove(key) {
+            let _ = self.table.delete(key);
+        }
+    }
+
+    pub(super) fn has_waiting(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
+    /// Of a frontend's backends, only those that got a slot are to take up room here.
+    pub(super) fn make_room<'a>(
+        &mut self,
+        backends: impl Iterator<Item = &'a Backend>,
+        in_slots: &BTreeSet<lb_common::Backend>,
+    ) {
+        for key in backends
+            .map(encode::backend)
+            .filter(|key| !in_slots.contains(key))
+        {
+            self.remove(&key);
+            self.waiting.insert(key);
+        }
+        in_slots.iter().for_each(|key| self.add(*key));
     }
 
     pub(super) fn audit(&self) -> Result<u64> {

@@ -1,6 +1,6 @@
 //! Packets in TC.
 //!
-//! Everything goes through helpers. They cope with paged data and offloaded checksums, and a
+//! Writes go through helpers. They cope with paged data and offloaded checksums, and a
 //! program that writes directly makes the kernel unshare every packet, ours or not.
 
 use core::{ffi::c_void, mem::MaybeUninit, ptr};
@@ -21,6 +21,10 @@ use super::{IPV4_CHECKSUM, Macs, Packet, Verdict};
 /// Left in the control block by a redirect, so that our egress program lets the packet be. The IP
 /// stack clears these two words, so the mark cannot outlive the redirect.
 const REDIRECTED: [u32; 2] = [u32::from_be_bytes(*b"hold"), u32::from_be_bytes(*b"fast")];
+
+/// Where the transport header of a plain IPv6 packet starts. Reads up to here are of every packet,
+/// so they spare the helper if they can.
+const LAST_PLAIN_HEADER: u32 = 54;
 
 pub struct Skb<const HOOK: u8> {
     skb: *mut __sk_buff,
@@ -107,7 +111,16 @@ impl<const HOOK: u8> Packet for Skb<HOOK> {
 
     #[inline(always)]
     fn read<T: Pod>(&self, offset: u32) -> Option<T> {
-        self.load(self.ip_header + offset)
+        let offset = self.ip_header + offset;
+        if offset <= LAST_PLAIN_HEADER
+            && let start = field!(self.data) as usize + offset as usize
+            && start + size_of::<T>() <= field!(self.data_end) as usize
+        {
+            // SAFETY: the bounds were just checked, any bytes are a valid `T`, and BPF allows
+            // unaligned packet access.
+            return Some(unsafe { (start as *const T).read() });
+        }
+        self.load(offset)
     }
 
     #[inline(always)]

@@ -171,8 +171,7 @@ impl Task {
             self.apply().await;
         }
         if changes.next_hops {
-            self.state
-                .edit(|state| state.route_epoch = state.route_epoch.wrapping_add(1));
+            self.forget_next_hops();
         }
         self.attacher.suspect(changes.filters);
         if changes.came_up.iter().any(|index| {
@@ -210,6 +209,14 @@ impl Task {
     }
 
     fn write_interfaces(&mut self) {
+        let xdp_targets = |mirror: &Mirror<u32, Interface>| {
+            mirror
+                .wanted
+                .values()
+                .filter(|interface| interface.xdp != 0)
+                .count()
+        };
+        let before = xdp_targets(&self.interfaces);
         let devices = self.plan.devices.iter();
         self.interfaces.set(
             devices
@@ -224,6 +231,15 @@ impl Task {
                 })
                 .collect(),
         );
+        // Flows remember whether their next hop takes frames from XDP.
+        if xdp_targets(&self.interfaces) != before {
+            self.forget_next_hops();
+        }
+    }
+
+    fn forget_next_hops(&self) {
+        self.state
+            .edit(|state| state.route_epoch = state.route_epoch.wrapping_add(1));
     }
 
     async fn audit(&mut self) -> Result<()> {

@@ -227,6 +227,13 @@ impl ServiceMaps {
         })
     }
 
+    pub fn in_slots(&self, address: &SocketAddress) -> impl Iterator<Item = Backend> {
+        encode::frontend_keys(address)
+            .into_iter()
+            .filter_map(|key| self.wanted.get(&key))
+            .flat_map(|entry| entry.slots.iter().copied())
+    }
+
     pub fn frontends(&self) -> impl Iterator<Item = Frontend> {
         self.wanted
             .keys()

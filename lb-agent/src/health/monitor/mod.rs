@@ -1,11 +1,12 @@
 //! Keeps the evidence on every backend and node, schedules their probes and calls on the judge.
 
+mod evidence;
 mod nodes;
+mod pace;
 mod report;
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
-    hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash},
     time::Duration,
 };
 
@@ -13,19 +14,14 @@ use self::nodes::NodeRecord;
 use super::{
     Cause, Memory, Mode, Moment, Outcome, Probe, Settings, State, Traffic,
     probe::{Subject, can_probe},
-    schedule::{Class, Schedule},
+    schedule::Schedule,
     series::{Failure, Series},
-    verdict::{self, Evidence, Standing},
+    verdict::{self, Standing},
 };
 use crate::{
-    model::{Backend, NodeName, Placement, Protocol},
+    model::{Backend, NodeName, Placement},
     routing::{Eviction, Evictions, NoEvictions},
 };
-
-/// A backend counts as in use for this long after its last new flow.
-const IN_USE_FOR: Duration = Duration::from_secs(60);
-/// Evicted backends are few, and their return matters, so they get this many times the budget.
-const EVICTED_BUDGET_FACTOR: u32 = 5;
 
 /// Reads what the datapath has noted.
 pub trait Observer {
@@ -372,113 +368,6 @@ impl Monitor {
         if new.state == State::Unprobeable {
             record.probes.proven = false;
         }
-    }
-
-    fn evidence<'a>(
-        &self,
-        backend: &Backend,
-        record: &'a Record,
-        traffic: Traffic,
-    ) -> Evidence<'a> {
-        let node = record
-            .placement
-            .node
-            .as_ref()
-            .and_then(|node| self.nodes.get(node));
-        Evidence {
-            probes: can_probe(backend).then_some(&record.probes),
-            traffic,
-            node_silent_since: node.and_then(NodeRecord::silent_since),
-            node_back_at: node.map_or(Moment::LONG_AGO, |node| node.back_at),
-            is_pod_silent: !can_probe(backend)
-                && !self.is_on_host_network(backend, record)
-                && self.is_pod_silent(backend),
-            may_be_shielded: !self.is_on_host_network(backend, record)
-                && record.placement.node.as_ref() != Some(&self.own_node),
-        }
-    }
-
-    fn is_on_host_network(&self, backend: &Backend, record: &Record) -> bool {
-        let node = record
-            .placement
-            .node
-            .as_ref()
-            .and_then(|node| self.nodes.get(node));
-        !record.placement.is_pod
-            || node.is_some_and(|node| node.addresses.contains(&backend.address))
-    }
-
-    /// A refusal shows that the pod lives, and a doubtful eviction shows nothing.
-    fn is_pod_silent(&self, backend: &Backend) -> bool {
-        let mut probed = self
-            .ports_of_pod(backend)
-            .filter(|(port, _)| can_probe(port))
-            .map(|(_, record)| record.standing)
-            .peekable();
-        probed.peek().is_some()
-            && probed.all(|standing| {
-                standing.is_confirmed
-                    && matches!(
-                        standing.state,
-                        State::Evicted(Cause::TimedOut | Cause::Unreachable)
-                    )
-            })
-    }
-
-    fn ports_of_pod(&self, backend: &Backend) -> impl Iterator<Item = (&Backend, &Box<Record>)> {
-        self.backends.range(
-            Backend::new(backend.address, 0, Protocol::Tcp)
-                ..=Backend::new(backend.address, u16::MAX, Protocol::Sctp),
-        )
-    }
-
-    fn book_backend(&mut self, backend: &Backend, now: Moment) {
-        let (interval, evicted_interval) = (
-            self.pace(self.settings.interval, 1),
-            self.pace(self.settings.interval, EVICTED_BUDGET_FACTOR),
-        );
-        let stagger = self.stagger(backend);
-        let Some(record) = self
-            .backends
-            .get_mut(backend)
-            .filter(|_| can_probe(backend))
-        else {
-            return;
-        };
-        let routine = match record.standing.state {
-            State::Evicted(_) | State::OnTrial => (Class::Watched, evicted_interval),
-            _ if now.since(record.used_at) < IN_USE_FOR => (Class::Watched, interval),
-            _ => (Class::Idle, interval),
-        };
-        let mut ticket = record
-            .probes
-            .next(routine, record.standing.is_evicted(), &self.settings);
-        if record.probes.is_untried() && ticket.class != Class::Urgent {
-            ticket.due = record.standing.since + routine.1.mul_f64(stagger);
-        }
-        self.schedule.book(
-            &Subject::Backend(*backend),
-            &mut record.probes.ticket,
-            Some(ticket),
-        );
-    }
-
-    /// The interval at which all nodes together stay within `factor` times a target's budget.
-    fn pace(&self, shortest: Duration, factor: u32) -> Duration {
-        shortest.max(
-            Duration::from_secs(self.node_count.into()) / (self.settings.backend_budget * factor),
-        )
-    }
-
-    /// Every node hears of a new endpoint at the same moment. Where they are too many to probe it
-    /// at once, each first waits this share of the interval.
-    fn stagger(&self, target: &impl Hash) -> f64 {
-        if self.node_count <= self.settings.backend_budget {
-            return 0.0;
-        }
-        let hash =
-            BuildHasherDefault::<DefaultHasher>::default().hash_one((&self.own_node, target));
-        hash as f64 / u64::MAX as f64
     }
 }
 
