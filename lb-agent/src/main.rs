@@ -15,5 +15,12 @@ mod source;
 mod view;
 
 fn main() -> std::process::ExitCode {
+    // A task that has died must not leave an agent that only looks alive. The kernel forwards on
+    // until it is restarted.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
     cli::main()
 }

@@ -17,6 +17,8 @@ pub struct Artifact {
     pub package: PathBuf,
     /// Whether it is an integration test, as opposed to a program or its unit tests.
     pub is_suite: bool,
+    /// Whether it is a test of either kind.
+    pub is_test: bool,
 }
 
 pub fn workspace() -> &'static Path {
@@ -53,6 +55,7 @@ pub fn build(args: &str) -> Result<Vec<Artifact>> {
                 .parent()?
                 .into(),
             is_suite: message["target"]["kind"][0] == "test",
+            is_test: message["profile"]["test"] == true,
         })
     };
     Ok(messages.lines().filter_map(artifact).collect())
@@ -70,10 +73,16 @@ pub fn build_program(args: &str, name: &str) -> Result<PathBuf> {
 
 /// The agent for the lab to run: `$LAB_AGENT`, or else a fresh release build.
 pub fn agent() -> Result<PathBuf> {
-    if let Some(path) = env::var_os("LAB_AGENT") {
-        return Ok(std::path::absolute(path)?);
+    if let Some(path) = given_agent()? {
+        return Ok(path);
     }
     tools::rust_source()?;
     shell::step("Building lb-agent");
     build_program("build --release -p lb-agent", "lb-agent")
+}
+
+pub fn given_agent() -> Result<Option<PathBuf>> {
+    Ok(env::var_os("LAB_AGENT")
+        .map(std::path::absolute)
+        .transpose()?)
 }

@@ -1,7 +1,12 @@
 //! `cargo xtask test`
 
-use anyhow::{Result, ensure};
+use std::path::Path;
+use std::process::Command;
+use std::thread;
 
+use anyhow::{Context, Result, ensure};
+
+use crate::cargo::Artifact;
 use crate::{cargo, dist, kubelet, lab, old_kernel, setup, shell, tools};
 
 #[derive(clap::Args)]
@@ -10,53 +15,113 @@ pub struct Args {
     filter: Option<String>,
 }
 
+/// One selection and one profile for the agent and all tests, so that dependencies are built once.
+const PACKAGES: &str = "--release -p lb-common -p lb-agent -p lb-tests";
+
 pub fn run(args: &Args) -> Result<()> {
     let filter = args.filter.as_deref();
     if filter.is_none() {
-        lint()?;
+        shell::step("rustfmt");
+        shell::run(&mut cargo::command("fmt --all --check"))?;
     }
     tools::rust_source()?;
-    setup::prepare_lab()?;
-    kubelet::prepare()?;
-    old_kernel::prepare()?;
-
-    // One selection of packages for every step, so that dependencies are built once.
-    shell::step("Unit tests");
-    shell::run(cargo::command("test --lib --bins").args(filter))?;
-    shell::run(cargo::command("test --doc").args(filter))?;
-    let suites = cargo::build("test --no-run --test *")?;
-    let agent = cargo::agent()?;
+    // Fetching and linting need no quiet, so they run beside other work.
+    let (artifacts, prepared) = thread::scope(|scope| {
+        let prepare = scope.spawn(|| {
+            setup::prepare_lab()
+                .and_then(|()| kubelet::prepare())
+                .and_then(|()| old_kernel::prepare())
+        });
+        shell::step("Building the agent and the tests");
+        (
+            cargo::build(&format!("build {PACKAGES} --bins --tests")),
+            prepare.join().expect("no panic"),
+        )
+    });
+    prepared?;
+    let artifacts = artifacts?;
+    let built = artifacts
+        .iter()
+        .find(|artifact| artifact.name == "lb-agent" && !artifact.is_test);
+    let agent = cargo::given_agent()?
+        .or(built.map(|agent| agent.path.clone()))
+        .context("lb-agent was not built")?;
     dist::build(&agent)?;
+    shell::step("Unit tests of xtask, and examples in documentation");
+    shell::run(cargo::command("test -p xtask").args(filter))?;
+    shell::run(cargo::command(&format!("test {PACKAGES} --doc")).args(filter))?;
 
-    let mut failed = Vec::new();
-    for suite in suites.iter().filter(|artifact| artifact.is_suite) {
-        shell::step(format_args!("Suite {}", suite.name));
-        let mut command = lab::command(&suite.path, &agent)?;
-        command
-            .current_dir(&suite.package)
-            .args(filter.filter(|&filter| filter != suite.name));
-        if shell::run(&mut command).is_err() {
-            failed.push(suite.name.as_str());
-        }
+    let (mut failed, lints) = thread::scope(|scope| {
+        let lints = scope.spawn(|| if filter.is_none() { clippy() } else { Ok(()) });
+        (
+            run_tests(&artifacts, &agent, filter),
+            lints.join().expect("no panic"),
+        )
+    });
+    if let (Ok(failed), Err(error)) = (&mut failed, lints) {
+        eprintln!("{error:#}");
+        failed.push("clippy");
     }
-    ensure!(failed.is_empty(), "failed suites: {}", failed.join(", "));
+    let failed = failed?;
+    ensure!(failed.is_empty(), "failed: {}", failed.join(", "));
     Ok(())
 }
 
-fn lint() -> Result<()> {
-    shell::step("rustfmt");
-    shell::run(&mut cargo::command("fmt --all --check"))?;
+/// Runs the unit tests and then the suites, and returns the names of those that failed.
+fn run_tests<'a>(
+    artifacts: &'a [Artifact],
+    agent: &Path,
+    filter: Option<&str>,
+) -> Result<Vec<&'a str>> {
+    let mut tests: Vec<_> = artifacts
+        .iter()
+        .filter(|artifact| artifact.is_test)
+        .collect();
+    tests.sort_by_key(|test| (test.is_suite, &test.name));
+    let mut failed = Vec::new();
+    for test in tests {
+        let mut command = if test.is_suite {
+            shell::step(format_args!("Suite {}", test.name));
+            lab::command(&test.path, agent)?
+        } else {
+            shell::step(format_args!("Unit tests of {}", test.name));
+            Command::new(&test.path)
+        };
+        command
+            .current_dir(&test.package)
+            .args(filter.filter(|&filter| filter != test.name));
+        if shell::run(&mut command).is_err() {
+            failed.push(test.name.as_str());
+        }
+    }
+    Ok(failed)
+}
 
-    let rust_source = tools::rust_source()?;
-    shell::step("Clippy");
-    shell::run(&mut cargo::command("clippy --all-targets -- -D warnings"))?;
-
-    shell::step("Clippy on the kernel programs");
-    let mut clippy = cargo::command(
+/// Takes only the time that the tests leave idle, and prints nothing unless it has a complaint.
+fn clippy() -> Result<()> {
+    let host = cargo::command("clippy --all-targets -- -D warnings");
+    let mut kernel = cargo::command(
         "clippy -p lb-ebpf -p lb-floor --target bpfel-unknown-none -Zbuild-std=core --profile bpf -- -D warnings",
     );
-    clippy
+    kernel
         .env("RUSTC_BOOTSTRAP", "1")
-        .envs(rust_source.map(|path| ("__CARGO_TESTS_ONLY_SRC_ROOT", path)));
-    shell::run(&mut clippy)
+        .envs(tools::rust_source()?.map(|path| ("__CARGO_TESTS_ONLY_SRC_ROOT", path)));
+
+    // On Linux this lowers only the calling thread, and so the processes that it starts.
+    let thread = std::fs::read_link("/proc/thread-self")?;
+    shell::read(
+        Command::new("renice")
+            .args(["-n", "19", "-p"])
+            .args(thread.file_name()),
+    )?;
+    for mut clippy in [host, kernel] {
+        let output = clippy.output()?;
+        ensure!(
+            output.status.success(),
+            "{}",
+            String::from_utf8_lossy(&output.stderr)
+        );
+    }
+    shell::step("Clippy has no complaint");
+    Ok(())
 }
