@@ -73,12 +73,16 @@ fn play(proxy: Proxy, mut random: Rng) -> Vec<Round> {
         w.settle();
         let paths: Vec<_> = subjects
             .iter()
-            .flat_map(|subject| subject.paths(&w, &mut random))
+            .flat_map(|subject| {
+                let exists = subject.written.contains_key(&THE_SERVICE);
+                let paths = subject.paths(&w, &mut random);
+                paths.into_iter().map(move |path| (path, exists))
+            })
             .collect();
         let outcomes = thread::scope(|scope| {
             let probes: Vec<_> = paths
                 .iter()
-                .map(|&path| (path, scope.spawn(move || observe(path))))
+                .map(|&(path, exists)| (path, scope.spawn(move || observe(path, exists))))
                 .collect();
             probes
                 .into_iter()
@@ -96,13 +100,15 @@ fn play(proxy: Proxy, mut random: Rng) -> Vec<Round> {
     (0..ROUNDS).map(round).collect()
 }
 
-fn observe(path: Path) -> Outcomes {
+fn observe(path: Path, service_exists: bool) -> Outcomes {
     let mut outcomes = Outcomes::new();
     for _ in 0..REQUESTS {
         outcomes.insert(match path.dial().timeout(PATIENCE).ask() {
             Ok(answer) => Ok(answer.server),
             // A marked difference: how the node itself learns of a drop.
             Err(Failure::Denied) if path.protocol == Protocol::Tcp => Err(Failure::TimedOut),
+            // Another: kube-proxy drops at a ClusterIP that no Service has, and we leave it alone.
+            Err(Failure::Denied) if !service_exists => Err(Failure::TimedOut),
             Err(failure) => Err(path.blur(failure)),
         });
         if outcomes.iter().any(Result::is_err) {
