@@ -16,6 +16,8 @@ use crate::{
     traffic,
 };
 
+/// 2⁶⁴ over the golden ratio, the multiplier of our hashes.
+pub const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
 const MAX_RETRIES: u8 = 2;
 /// Each retry moves on by a third of the backends: neighbouring slots often share a node.
 const RETRY_STRIDE: u32 = u32::MAX / 3;
@@ -298,10 +300,8 @@ fn origin<A: Ip>(ifindex: u32, client: &Address) -> Origin {
 /// from the same port.
 #[inline(never)]
 fn hash<A: Ip>(header: &Header<A>) -> u32 {
-    /// 2⁶⁴ over the golden ratio.
-    const MULTIPLIER: u64 = 0x9e37_79b9_7f4a_7c15;
     let mix = |state: u64, input: u64| {
-        let product = (state ^ input).wrapping_mul(MULTIPLIER);
+        let product = (state ^ input).wrapping_mul(GOLDEN_RATIO);
         product ^ (product >> 32)
     };
     let tuple = &header.key.tuple;

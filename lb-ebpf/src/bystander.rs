@@ -13,6 +13,7 @@ use crate::{
     maps::{self, ADDRESSES, INTERFACES, Ip, Scratch, TRAFFIC, Table, copy},
     packet::Packet,
     pipeline::{Step, Visit},
+    sieve,
 };
 
 /// Drafts a flow for the packet, if it needs one.
@@ -22,6 +23,9 @@ pub fn draft<P: Packet, A: Ip>(visit: &Visit<P, A>, scratch: &mut Scratch<A>) ->
     let reply_key = &mut scratch.reply_key;
     flows::answering(reply_key, &key.tuple, key.protocol, P::HOOK ^ 1);
     if P::HOOK == Hook::EGRESS && !is_from_node(key) {
+        if !sieve::admits(key) {
+            return Step::Pass;
+        }
         reply_key.hook = Hook::EGRESS;
         let reply = flows::find(reply_key).filter(|reply| reply.phase != Phase::CLOSED);
         let is_marked =
@@ -36,7 +40,9 @@ pub fn draft<P: Packet, A: Ip>(visit: &Visit<P, A>, scratch: &mut Scratch<A>) ->
     // Service. At egress, the node's sockets and netfilter may pick a port that we hand out.
     let may_clash = P::HOOK == Hook::INGRESS || key.tuple.ports.source < flows::PORTS_END;
     let needs_flow = if visit.header.is_tcp() {
-        may_clash && flows::holder(reply_key, visit.now) != Holder::Nobody
+        may_clash
+            && sieve::admits(reply_key)
+            && flows::holder(reply_key, visit.now) != Holder::Nobody
     } else {
         // The answer to a datagram from a frontend's port would look like a new client.
         (may_clash && is_for_backend(key))

@@ -13,6 +13,7 @@ use crate::{
     nat,
     packet::random,
     pipeline::Visit,
+    sieve::{self, End},
 };
 
 /// Source ports that we hand out end below the NodePort and ephemeral ranges, which makes clashes
@@ -75,14 +76,20 @@ pub fn remove<A: Ip>(key: &FlowKey<A>, flow: &Flow<A>) {
 #[inline(never)]
 pub fn remove_masquerade<A: Ip>(key: &FlowKey<A>, flow: &Flow<A>) {
     if flow.is(FlowFlags::MASQUERADE) {
-        let leaving = FlowKey {
-            tuple: flow.to,
-            hook: Hook::EGRESS,
-            ..*key
-        };
+        let leaving = leaving(key, flow);
         if let Some(masquerade) = find(&leaving) {
             remove(&leaving, masquerade);
         }
+    }
+}
+
+/// The key with which the packets of a request half leave the node.
+#[inline(always)]
+fn leaving<A: Ip>(key: &FlowKey<A>, flow: &Flow<A>) -> FlowKey<A> {
+    FlowKey {
+        tuple: flow.to,
+        hook: Hook::EGRESS,
+        ..*key
     }
 }
 
@@ -161,6 +168,16 @@ pub fn draft<P, A: Ip>(visit: &Visit<P, A>, scratch: &mut Scratch<A>) {
     }
     copy(&mut flow.to, &visit.header.key.tuple);
     reverse(&mut reply.to, &visit.header.key.tuple);
+}
+
+/// Marks in the sieve both halves of a drafted flow, and the flow that is to masquerade it.
+#[inline(never)]
+pub fn announce<A: Ip>(key: &FlowKey<A>, flow: &Flow<A>) {
+    sieve::mark(key, End::Destination);
+    sieve::mark(&key.partner(flow), End::Source);
+    if flow.is(FlowFlags::MASQUERADE) {
+        sieve::mark(&leaving(key, flow), End::Destination);
+    }
 }
 
 /// Stores the drafted flow under `key`, with a source port that no other flow's replies use.

@@ -22,6 +22,7 @@ mod pipeline;
 mod report;
 mod route;
 mod select;
+mod sieve;
 mod socket;
 mod traffic;
 

@@ -64,6 +64,13 @@ static RECENT4: Lru<FlowKey<Ipv4>, Flow<Ipv4>> = Lru::new();
 #[btf_map(name = "lb_recent6")]
 static RECENT6: Lru<FlowKey<Address>, Flow<Address>> = Lru::new();
 
+pub const SIEVE_BITS: u32 = 18;
+/// Bytes rather than bits, so that setting one needs no atomic operation.
+type Sieve = [u8; 1 << SIEVE_BITS];
+
+#[btf_map(name = "lb_sieve")]
+static SIEVE: Array<Sieve, 1> = Array::new();
+
 #[btf_map(name = "lb_fragments")]
 pub static FRAGMENTS: Lru<FragmentKey, Ports, 4096> = Lru::new();
 
@@ -235,6 +242,11 @@ pub fn copy<T: Copy>(to: &mut T, from: &T) {
 #[inline(always)]
 pub fn state() -> Option<&'static State> {
     STATE.get(0)
+}
+
+#[inline(always)]
+pub fn sieve() -> Option<&'static mut Sieve> {
+    value(SIEVE.get_ptr_mut(0))
 }
 
 #[inline(always)]

@@ -12,7 +12,7 @@ use crate::{
     nat,
     packet::{ETHERTYPE_IPV4, ETHERTYPE_IPV6, Packet, Skb, Verdict, Xdp},
     parse::{FIN, Header, Part, RST, SYN},
-    report, route, traffic,
+    report, route, sieve, traffic,
 };
 
 /// A packet on the slow path.
@@ -119,15 +119,18 @@ fn fast_path<P: Packet, A: Ip>(packet: &P, known: &mut Option<&'static mut Flow<
             return NOT_OURS;
         }
         let is_routine = !header.has(SYN | FIN | RST) && (P::IS_XDP || header.part == Part::Whole);
-        let established = A::established().find(&header.key);
-        // The path of nearly every packet: one lookup, and no write to the flow.
-        if let Some(flow) = &established
-            && is_routine
-            && flow.checked == epoch(&header)
-        {
-            return Progress::Done(forward(packet, &header, flow));
+        // Most of what TC sees is not ours. XDP is attached where most is.
+        if P::IS_XDP || sieve::admits(&header.key) {
+            let established = A::established().find(&header.key);
+            // The path of nearly every packet: one lookup, and no write to the flow.
+            if let Some(flow) = &established
+                && is_routine
+                && flow.checked == epoch(&header)
+            {
+                return Progress::Done(forward(packet, &header, flow));
+            }
+            *known = established.or_else(|| A::recent().find(&header.key));
         }
-        *known = established.or_else(|| A::recent().find(&header.key));
         if known.is_none() && !header.may_open_flow() && header.part == Part::Whole {
             return NOT_OURS;
         }
@@ -217,6 +220,7 @@ fn track<P: Packet, A: Ip>(
         return is_drafted;
     }
     let key = &visit.header.key;
+    flows::announce(key, &scratch.flow);
     if !flows::claim(key, scratch) {
         report::request(Counter::DropPortsExhausted, key, None);
         return Step::Drop;
