@@ -48,7 +48,10 @@ pub use lab::{Builder, Lab};
 pub use network::{Addresses, Family, Shape};
 pub use node::{Node, Pod};
 pub use proxy::{Proxy, Xdp};
-pub use system::{Daemon, agent_binary, lab_path, output_of, serve_sockets, tool, write_file};
+pub use system::{
+    Daemon, agent_binary, lab_path, output_of, remove_cgroup, serve_sockets, sweep_cgroups, tool,
+    write_file,
+};
 pub use traffic::{
     Answer, Attempt, Connection, Dial, Failure, Load, Outcome, Protocol, Response, Server, Timeline,
 };

@@ -52,7 +52,7 @@ impl CgroupTree {
         static LABS: AtomicUsize = AtomicUsize::new(0);
 
         let mount = mount_point();
-        sweep(&mount);
+        sweep_cgroups(&mount);
         let name = format!(
             "{PREFIX}{}-{}",
             process::id(),
@@ -71,7 +71,8 @@ impl Drop for CgroupTree {
         let path = self.0.path();
         let start = Instant::now();
         // A killed process keeps its cgroup busy until it has exited.
-        while let Err(error) = fs::write(path.join("cgroup.kill"), "1").and_then(|()| remove(path))
+        while let Err(error) =
+            fs::write(path.join("cgroup.kill"), "1").and_then(|()| remove_cgroup(path))
         {
             if start.elapsed() > SETTLE {
                 return eprintln!("cannot remove {}: {error}", path.display());
@@ -93,24 +94,25 @@ fn mount_point() -> PathBuf {
 }
 
 /// Removes what killed labs left behind. The kernel refuses to remove a cgroup that is in use.
-fn sweep(mount: &Path) {
-    for entry in fs::read_dir(mount).into_iter().flatten().flatten() {
+pub fn sweep_cgroups(parent: &Path) {
+    for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
         let name = entry.file_name();
         let owner = name
             .to_str()
             .and_then(|name| name.strip_prefix(PREFIX)?.split('-').next());
         if owner.is_some_and(|pid| !Path::new("/proc").join(pid).exists()) {
             // Another lab may be sweeping too.
-            let _ = remove(&entry.path());
+            let _ = remove_cgroup(&entry.path());
         }
     }
 }
 
-fn remove(cgroup: &Path) -> io::Result<()> {
+/// Removes a cgroup and all below it.
+pub fn remove_cgroup(cgroup: &Path) -> io::Result<()> {
     for entry in fs::read_dir(cgroup)? {
         let entry = entry?;
         if entry.file_type()?.is_dir() {
-            remove(&entry.path())?;
+            remove_cgroup(&entry.path())?;
         }
     }
     fs::remove_dir(cgroup)

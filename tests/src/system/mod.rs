@@ -8,6 +8,7 @@ mod sandbox;
 mod sockets;
 
 pub(crate) use cgroup::{Cgroup, CgroupTree};
+pub use cgroup::{remove_cgroup, sweep_cgroups};
 pub use daemon::Daemon;
 pub(crate) use netns::Netns;
 pub use netns::output_of;

@@ -1,14 +1,11 @@
 //! The cgroups that a node's kubelet takes for the roots of its machine.
 
 use std::fs;
-use std::io;
 use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use lb_tests::{Node, SETTLE};
-
-const PREFIX: &str = "holdfast-lab-";
+use lb_tests::{Node, SETTLE, remove_cgroup, sweep_cgroups};
 
 /// The node's own cgroup in v2, and a new one in each v1 hierarchy.
 pub struct Cgroups {
@@ -25,7 +22,7 @@ impl Cgroups {
         let name = format!("{}-{}", lab.file_name().unwrap().display(), node.name());
         let mut cgroups = Self { v2, v1: Vec::new() };
         for parent in own_v1_cgroups() {
-            sweep(&parent);
+            sweep_cgroups(&parent);
             let cgroup = parent.join(&name);
             fs::create_dir(&cgroup).expect("make a cgroup");
             cgroups.v1.push(cgroup.clone());
@@ -86,24 +83,10 @@ fn own_v1_cgroups() -> Vec<PathBuf> {
     own.lines().filter_map(folder).collect()
 }
 
-/// Removes what killed tests left behind.
-fn sweep(parent: &Path) {
-    for entry in fs::read_dir(parent).expect("list cgroups").flatten() {
-        let name = entry.file_name();
-        let owner = name
-            .to_str()
-            .and_then(|name| name.strip_prefix(PREFIX)?.split('-').next());
-        if owner.is_some_and(|pid| !Path::new("/proc").join(pid).exists()) {
-            // Another test may be sweeping too.
-            let _ = remove(&entry.path());
-        }
-    }
-}
-
 /// A killed process keeps its cgroup busy until it has exited.
 fn remove_when_empty(cgroup: &Path) {
     let start = Instant::now();
-    while let Err(error) = remove(cgroup)
+    while let Err(error) = remove_cgroup(cgroup)
         && cgroup.exists()
     {
         if start.elapsed() > SETTLE {
@@ -111,16 +94,6 @@ fn remove_when_empty(cgroup: &Path) {
         }
         thread::sleep(Duration::from_millis(10));
     }
-}
-
-fn remove(cgroup: &Path) -> io::Result<()> {
-    for entry in fs::read_dir(cgroup)? {
-        let entry = entry?;
-        if entry.file_type()?.is_dir() {
-            remove(&entry.path())?;
-        }
-    }
-    fs::remove_dir(cgroup)
 }
 
 fn read(path: impl AsRef<Path>) -> String {
