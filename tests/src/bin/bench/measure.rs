@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
-use std::{fs, panic, thread};
+use std::{array, fs, panic, thread};
 
 use lb_tests::Protocol::Tcp;
 use lb_tests::{Daemon, Host};
@@ -83,15 +83,38 @@ pub fn task_cpu_time(pid: Pid) -> f64 {
 }
 
 /// Samples each of several contenders in turn, round after round, so that whatever disturbs the
-/// machine disturbs them alike. Returns the median of each.
-pub fn interleave<const N: usize>(rounds: usize, mut sample: impl FnMut(usize) -> f64) -> [f64; N] {
-    let mut samples = [const { Vec::new() }; N];
-    for round in 0..rounds {
+/// machine disturbs them alike.
+pub fn take_turns<const N: usize>(
+    rounds: usize,
+    mut sample: impl FnMut(usize) -> f64,
+) -> Rounds<N> {
+    let round = |round| {
+        let mut samples = [0.0; N];
         for contender in (round..round + N).map(|turn| turn % N) {
-            samples[contender].push(sample(contender));
+            samples[contender] = sample(contender);
         }
+        samples
+    };
+    Rounds((0..rounds).map(round).collect())
+}
+
+/// The median of each contender, when they [`take_turns`].
+pub fn interleave<const N: usize>(rounds: usize, sample: impl FnMut(usize) -> f64) -> [f64; N] {
+    take_turns(rounds, sample).medians()
+}
+
+pub struct Rounds<const N: usize>(Vec<[f64; N]>);
+
+impl<const N: usize> Rounds<N> {
+    pub fn medians(&self) -> [f64; N] {
+        array::from_fn(|n| median(self.0.iter().map(|round| round[n])))
     }
-    samples.map(median)
+
+    /// The median of each contender's ratio to the last, round by round. A machine that changes
+    /// speed moves a ratio of medians by more than the few percent that are to be told apart.
+    pub fn over_last(&self) -> [f64; N] {
+        array::from_fn(|n| median(self.0.iter().map(|round| round[n] / round[N - 1])))
+    }
 }
 
 /// Keeps a lab's namespaces, and a choice of core, from outlasting `work`.

@@ -2,12 +2,13 @@
 //!
 //! - *Connect*: the time in a blocking `connect` from a pod to a pod on another node, whose whole
 //!   handshake runs on the caller's core. With a proxy the pod dials a ClusterIP; with none, the
-//!   backend. Every connection is then accepted and reset. A sample is the median of 200.
+//!   backend. Every connection is then accepted and reset. A sample is the median of 50.
 //! - *Not ours*: two pods of one node talk directly over one TCP connection, so that each packet
 //!   passes the hooks of both. One thread plays both ends: a request and a reply of one byte each,
 //!   or bulk data in writes of 64 KiB. The figure is the rate that is lost.
 //!
-//! The cluster has 100 Services. `scale` takes the connect figure again among 10,000.
+//! Each ratio is the median of those of single rounds. The cluster has 100 Services.
+//! `scale` takes the connect figure again among 10,000.
 
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -23,14 +24,14 @@ use crate::Options;
 use crate::crowd::Crowd;
 use crate::figure::Bound::AtMost;
 use crate::figure::Figure;
-use crate::measure::{interleave, median, on_own_thread, pin_to_core};
+use crate::measure::{Rounds, median, on_own_thread, pin_to_core, take_turns};
 
 const SERVICES: usize = 100;
 const PORT: u16 = 9000;
-const CONNECTS: usize = 200;
+const CONNECTS: usize = 50;
 const BULK_WRITE: usize = 1 << 16;
 /// Many short rounds leave a disturbance less to spoil than a few long ones.
-const ROUNDS_A_RUN: usize = 5;
+const ROUNDS_A_RUN: usize = 40;
 
 pub fn run(options: &Options) -> Vec<Figure> {
     let crowd = Crowd::start(1, SERVICES);
@@ -67,10 +68,11 @@ impl<'a> Connects<'a> {
 
     pub fn measure(&self, services: usize, options: &Options) -> Vec<Figure> {
         let figures = Family::BOTH.map(|family| {
-            let [holdfast, kube_proxy, direct] = self.medians(family, options);
+            let rounds = self.rounds(family, options);
+            let ([holdfast, _, direct], [ours, theirs, _]) = (rounds.medians(), rounds.over_last());
             let name = format!("Connect among {services} Services, {}", family.name());
-            let ratio = Figure::new(format!("{name}, over direct"), "x", holdfast / direct)
-                .beside("kube-proxy", kube_proxy / direct);
+            let ratio =
+                Figure::new(format!("{name}, over direct"), "x", ours).beside("kube-proxy", theirs);
             let ratio = ratio.must(AtMost(1.12)).aim(AtMost(1.05));
             [
                 Figure::new(name, "µs", holdfast).beside("direct", direct),
@@ -80,7 +82,7 @@ impl<'a> Connects<'a> {
         figures.into_iter().flatten().collect()
     }
 
-    fn medians(&self, family: Family, options: &Options) -> [f64; 3] {
+    fn rounds(&self, family: Family, options: &Options) -> Rounds<3> {
         let listener = &self.listeners[family as usize];
         let cluster_ip = self.service.cluster_ip(family, 80);
         let targets = [cluster_ip, cluster_ip, self.backend.port(family, PORT)];
@@ -91,7 +93,7 @@ impl<'a> Connects<'a> {
         }
         on_own_thread(|| {
             pin_to_core(0);
-            interleave(ROUNDS_A_RUN * options.runs(), |n| {
+            take_turns(ROUNDS_A_RUN * options.runs(), |n| {
                 time_connects(&self.clients[n], targets[n], listener).expect("connect")
             })
         })
@@ -130,15 +132,15 @@ fn not_ours(crowd: &Crowd, options: &Options) -> [Figure; 2] {
     });
     let pairs: Vec<_> = pairs.collect();
     let loss = |name: &str, lengths: [usize; 2]| {
-        let [holdfast, kube_proxy, none] = on_own_thread(|| {
+        let rounds = on_own_thread(|| {
             pin_to_core(0);
-            interleave(4 * ROUNDS_A_RUN * options.runs(), |n| {
+            take_turns(ROUNDS_A_RUN * options.runs(), |n| {
                 time_exchanges(&pairs[n], lengths).expect("exchange data")
             })
         });
-        let percent = |time: f64| 100.0 * (1.0 - none / time);
-        Figure::new(format!("Not ours, {name} lost"), "%", percent(holdfast))
-            .beside("kube-proxy", percent(kube_proxy))
+        let [holdfast, kube_proxy, _] = rounds.over_last().map(|time| 100.0 * (1.0 - 1.0 / time));
+        Figure::new(format!("Not ours, {name} lost"), "%", holdfast)
+            .beside("kube-proxy", kube_proxy)
             .must(AtMost(3.0))
             .aim(AtMost(1.0))
     };

@@ -6,7 +6,7 @@
 //!   new connection reaches the new endpoint. Both proxies are timed on the same writes.
 //! - *Resident memory* and its peak: `VmRSS` and `VmHWM` after those writes. kube-proxy's `nft`
 //!   processes are not counted.
-//! - *Idle CPU*: the process's own time over ten seconds without changes or traffic.
+//! - *Idle CPU*: the process's own time over thirty seconds without changes or traffic.
 //! - *Kernel memory*: `memlock` of all pinned maps at their default sizes, holding the cluster and
 //!   250,000 established IPv4 flows.
 //!
@@ -113,7 +113,7 @@ fn idle_cpu(crowd: &Crowd, services: usize, options: &Options) -> Figure {
     let proxies = [crowd.holdfast().proxy(), crowd.kube_proxy().proxy()];
     let used = || proxies.each_ref().map(|proxy| cpu_time(proxy));
     let (before, start) = (used(), Instant::now());
-    thread::sleep(Duration::from_secs(options.size(10, 1)));
+    thread::sleep(Duration::from_secs(options.size(30, 1)));
     let (after, seconds) = (used(), start.elapsed().as_secs_f64());
     let [ours, theirs] = [0, 1].map(|n| 100.0 * (after[n] - before[n]) / seconds);
     Figure::new(
