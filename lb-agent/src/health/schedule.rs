@@ -9,6 +9,10 @@ const URGENT_FACTOR: u32 = 5;
 /// A spent budget is left to refill for this long, so that probes go out in batches rather than
 /// each waking the agent.
 const BATCH: Duration = Duration::from_millis(100);
+/// Once a round of the idle backends takes this many seconds of the budget, it is traffic that finds
+/// a death, and their probes count [`CROWD_WEIGHT`] times to spare the node's CPU.
+const CROWD_SECONDS: usize = 10;
+const CROWD_WEIGHT: u32 = 4;
 
 /// In order of precedence.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,6 +38,7 @@ pub struct Schedule {
     queues: [BTreeSet<(Moment, Subject)>; CLASSES],
     /// Urgent, then all other classes.
     budgets: [Budget; 2],
+    crowd: usize,
 }
 
 impl Schedule {
@@ -43,6 +48,7 @@ impl Schedule {
         Self {
             queues: Default::default(),
             budgets,
+            crowd: CROWD_SECONDS * settings.node_budget as usize,
         }
     }
 
@@ -58,9 +64,10 @@ impl Schedule {
 
     /// Takes the most deserving subject that is due, if the budget has room for it.
     pub fn poll(&mut self, now: Moment) -> Option<Subject> {
-        for (class, queue) in self.queues.iter_mut().enumerate() {
+        for class in 0..CLASSES {
+            let (weight, queue) = (self.weight(class), &mut self.queues[class]);
             if queue.first().is_some_and(|(due, _)| *due <= now)
-                && self.budgets[class.min(1)].spend(now)
+                && self.budgets[class.min(1)].spend(weight, now)
             {
                 return queue.pop_first().map(|(_, subject)| subject);
             }
@@ -70,9 +77,14 @@ impl Schedule {
 
     pub fn next_due(&self) -> Option<Moment> {
         let due = |(class, queue): (usize, &BTreeSet<(Moment, Subject)>)| {
-            Some(self.budgets[class.min(1)].allows(queue.first()?.0))
+            Some(self.budgets[class.min(1)].allows(self.weight(class), queue.first()?.0))
         };
         self.queues.iter().enumerate().filter_map(due).min()
+    }
+
+    fn weight(&self, class: usize) -> u32 {
+        let is_crowd = class == Class::Idle as usize && self.queues[class].len() > self.crowd;
+        if is_crowd { CROWD_WEIGHT } else { 1 }
     }
 }
 
@@ -92,8 +104,13 @@ impl Budget {
         }
     }
 
-    fn spend(&mut self, now: Moment) -> bool {
-        let empty_at = self.empty_at.max(now - Duration::from_secs(1)) + self.cost;
+    /// At most the whole bucket, so that the smallest budget still lets a probe through.
+    fn cost(&self, weight: u32) -> Duration {
+        (self.cost * weight).min(Duration::from_secs(1))
+    }
+
+    fn spend(&mut self, weight: u32, now: Moment) -> bool {
+        let empty_at = self.empty_at.max(now - Duration::from_secs(1)) + self.cost(weight);
         if empty_at <= now {
             self.empty_at = empty_at;
         }
@@ -101,11 +118,11 @@ impl Budget {
     }
 
     /// When to come back for a probe that is due at `due`.
-    fn allows(&self, due: Moment) -> Moment {
-        if self.empty_at + self.cost <= due {
+    fn allows(&self, weight: u32, due: Moment) -> Moment {
+        if self.empty_at + self.cost(weight) <= due {
             due
         } else {
-            self.empty_at + self.cost.max(BATCH)
+            self.empty_at + self.cost(weight).max(BATCH * weight)
         }
     }
 }

@@ -84,6 +84,13 @@ fn a_small_cluster_probes_every_backend_once_a_second() {
 }
 
 #[test]
+fn a_crowd_of_idle_backends_gets_a_quarter_of_the_budget() {
+    let mut world = cluster(2, 20_000);
+    let (per_node, _) = rates(&mut world, 2, 0, 100);
+    assert!((24.0..28.0).contains(&per_node), "{per_node}");
+}
+
+#[test]
 fn a_storm_of_suspects_stays_within_the_urgent_budget() {
     let mut world = cluster(10, 5000);
     world.run(secs(60));
