@@ -10,6 +10,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
+use object::build::elf::{Builder, SectionData};
 
 /// The last version that uses rustc's own LLVM and needs none from the system.
 const BPF_LINKER_VERSION: &str = "0.10.4";
@@ -54,11 +55,25 @@ fn main() -> Result<()> {
         build.status()?.success(),
         "the kernel programs did not build"
     );
-    fs::copy(
-        target_dir.join(TARGET).join("bpf/lb-ebpf"),
-        out.join("lb-ebpf"),
-    )?;
-    Ok(())
+    let object = fs::read(target_dir.join(TARGET).join("bpf/lb-ebpf"))?;
+    Ok(fs::write(out.join("lb-ebpf"), without_dwarf(&object)?)?)
+}
+
+/// DWARF is four fifths of the object, and of no use once the linker has made BTF of it.
+fn without_dwarf(object: &[u8]) -> Result<Vec<u8>> {
+    let mut builder = Builder::read(object)?;
+    for section in &mut builder.sections {
+        let name = section.name.strip_prefix(b".rel").unwrap_or(&section.name);
+        section.delete = name.starts_with(b".debug_");
+    }
+    builder.delete_orphans();
+    // LLVM keeps the names of sections with those of symbols, and this writer keeps them apart.
+    let names = builder.sections.add();
+    names.name = b".shstrtab"[..].into();
+    (names.sh_type, names.data) = (object::elf::SHT_STRTAB, SectionData::SectionString);
+    let mut stripped = Vec::new();
+    builder.write(&mut stripped)?;
+    Ok(stripped)
 }
 
 /// Beside the profiles' folders, so that checking, testing and releasing build `core` only once.

@@ -4,7 +4,7 @@ use tokio::sync::mpsc;
 
 use super::Agent;
 use crate::{
-    health::{Event, Mode, Monitor, Outcome, Probe, State},
+    health::{Event, Mode, Monitor, State, prober::Outcomes},
     model::{Backend, Change},
 };
 
@@ -46,12 +46,11 @@ impl Agent {
 
     pub(super) fn on_outcomes(
         &mut self,
-        first: (Probe, Outcome),
-        more: &mut mpsc::UnboundedReceiver<(Probe, Outcome)>,
+        first: Outcomes,
+        more: &mut mpsc::UnboundedReceiver<Outcomes>,
     ) {
-        for (probe, outcome) in
-            std::iter::once(first).chain(std::iter::from_fn(|| more.try_recv().ok()))
-        {
+        let more = std::iter::from_fn(|| more.try_recv().ok()).flatten();
+        for (probe, outcome) in first.into_iter().chain(more) {
             self.metrics.probes.with(outcome.name()).inc();
             self.monitor
                 .on_outcome(&probe, outcome, self.clock.now(), self.datapath.traffic());

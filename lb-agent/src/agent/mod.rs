@@ -1,6 +1,7 @@
 //! The one task that owns the agent's state, and joins the other modules with channels.
 
 mod admin;
+mod allocator;
 mod health;
 mod metrics;
 mod saver;
@@ -24,7 +25,7 @@ use self::saver::Saver;
 pub use self::start::{Config, Source, run};
 use crate::{
     datapath::{Datapath, Fill, Network, Overflow, Repairs, Rings},
-    health::{Clock, Mode, Monitor, Outcome, Probe, Settings},
+    health::{Clock, Mode, Monitor, Probe, Settings, prober::Outcomes},
     model::{Change, Cluster, Name, Node, SocketAddress},
     routing::Router,
     serve::{
@@ -80,7 +81,7 @@ struct Agent {
 struct Inputs {
     changes: mpsc::Receiver<Change>,
     rings: Rings,
-    outcomes: mpsc::UnboundedReceiver<(Probe, Outcome)>,
+    outcomes: mpsc::UnboundedReceiver<Outcomes>,
     network: watch::Receiver<Network>,
     requests: mpsc::Receiver<(Request, Responder)>,
     scrapes: mpsc::Receiver<oneshot::Sender<String>>,

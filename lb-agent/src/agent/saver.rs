@@ -24,7 +24,7 @@ pub struct Saver {
     health_version: u64,
     saved_at: Instant,
     encoding_took: Duration,
-    writing: JoinSet<anyhow::Result<()>>,
+    writing: JoinSet<anyhow::Result<Duration>>,
     error: Option<String>,
     errors: Counter,
 }
@@ -80,10 +80,13 @@ impl Saver {
         let Some(result) = self.writing.join_next().await else {
             return;
         };
-        let error = result
-            .unwrap_or_else(|panic| Err(panic.into()))
-            .err()
-            .map(|error| format!("{error:#}"));
+        let error = match result.unwrap_or_else(|panic| Err(panic.into())) {
+            Ok(took) => {
+                self.encoding_took = took;
+                None
+            }
+            Err(error) => Some(format!("{error:#}")),
+        };
         match &error {
             Some(error) if self.error.is_none() => {
                 tracing::warn!("{error}; forwarding goes on, but a reboot would need the apiserver")
@@ -100,7 +103,7 @@ impl Saver {
 }
 
 impl Agent {
-    /// Encodes the snapshot, and leaves the disk to another thread.
+    /// Takes the snapshot, and leaves the encoding and the disk to another thread.
     pub(super) fn save(&mut self) {
         let saver = &mut self.saver;
         saver.unsaved = None;
@@ -110,16 +113,14 @@ impl Agent {
         }
         saver.saved_at = Instant::now();
         let memory = self.monitor.memory(self.clock.now());
-        let body = Snapshot::of(
+        let snapshot = Snapshot::of(
             &self.cluster,
             &self.node.name,
             self.revision,
             memory,
             self.switched_mode,
-        )
-        .encode();
-        saver.encoding_took = saver.saved_at.elapsed();
+        );
         let store = saver.store.clone();
-        saver.writing.spawn_blocking(move || store.write(&body?));
+        saver.writing.spawn_blocking(move || store.write(&snapshot));
     }
 }

@@ -14,7 +14,7 @@ use tokio::{
     sync::{mpsc, watch},
 };
 
-use super::{Agent, Inputs, SWEEP_INTERVAL, saver::Saver};
+use super::{Agent, Inputs, SWEEP_INTERVAL, allocator, saver::Saver};
 use crate::{
     datapath::{self, Datapath, Network, Repairs},
     health::{self, Clock, Memory, Mode, Monitor, prober},
@@ -50,6 +50,7 @@ pub struct Config {
 }
 
 pub async fn run(config: Config) -> Result<()> {
+    allocator::map_large_blocks_apart();
     let (terminate, interrupt) = (
         signal(SignalKind::terminate())?,
         signal(SignalKind::interrupt())?,
@@ -217,7 +218,7 @@ impl Agent {
             );
         }
         self.learn_apiservers();
-        super::sync::release_memory();
+        allocator::release_free_memory();
     }
 
     fn drop_services_that_differ(&mut self, memory: &Memory) {

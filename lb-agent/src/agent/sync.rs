@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use tokio::sync::mpsc;
 
-use super::Agent;
+use super::{Agent, allocator};
 use crate::{
     health::Mode,
     model::{Change, Frontend, Name, Node},
@@ -74,7 +74,7 @@ impl Agent {
                 "the maps hold the first full list"
             );
         }
-        release_memory();
+        allocator::release_free_memory();
     }
 
     /// True if routing may change.
@@ -201,13 +201,4 @@ impl Agent {
 
 fn apiserver_service() -> Name {
     Name::new("default", "kubernetes")
-}
-
-/// A full list leaves much freed memory behind, which glibc would otherwise keep.
-pub(super) fn release_memory() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: it has no preconditions.
-    unsafe {
-        libc::malloc_trim(0);
-    }
 }

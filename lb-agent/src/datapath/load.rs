@@ -14,6 +14,7 @@ use aya::{
 };
 use bytemuck::Pod;
 use lb_common::LAYOUT_VERSION;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use super::{
     options::{Options, XdpMode},
@@ -83,7 +84,7 @@ fn is_pinned(map: &str) -> bool {
     map.starts_with(MAP_PREFIX) && !map.starts_with("lb_scratch")
 }
 
-/// Changes nothing that is pinned or attached.
+/// Changes nothing that is pinned or attached. Call it before any other thread is started.
 pub fn load(options: &Options, pins: &Pins) -> Result<Loaded> {
     pins.remove_drafts()?;
     let pinned = open_pinned(pins)?;
@@ -92,10 +93,8 @@ pub fn load(options: &Options, pins: &Pins) -> Result<Loaded> {
     } else {
         0
     };
-    let mut loader = EbpfLoader::new();
-    // The programs read no kernel structures, so there is nothing to relocate.
+    let mut loader = loader_without_kernel_btf()?;
     loader
-        .btf(None)
         .verifier_log_level(VerifierLogLevel::DEBUG)
         .override_global(aya_log::LEVEL, &log_level, true);
 
@@ -136,6 +135,16 @@ pub fn load(options: &Options, pins: &Pins) -> Result<Loaded> {
     maps.audit_layout()?;
     load_programs(&mut ebpf, options)?;
     Ok(Loaded { ebpf, maps })
+}
+
+/// The programs read no kernel structures, so there is nothing to relocate. Yet aya parses the
+/// kernel's BTF whenever it can open it, which takes more memory than 10,000 Services do.
+fn loader_without_kernel_btf<'a>() -> Result<EbpfLoader<'a>> {
+    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, 0, hard)?;
+    let loader = EbpfLoader::new();
+    setrlimit(Resource::RLIMIT_NOFILE, soft, hard)?;
+    Ok(loader)
 }
 
 /// Loads every program over new, small maps, to see whether the kernel takes them.

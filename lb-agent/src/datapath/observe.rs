@@ -14,7 +14,7 @@ use tokio::io::{Interest, unix::AsyncFd};
 use super::{
     encode,
     load::Maps,
-    table::{Map, Table},
+    table::{Balance, Map, Table},
 };
 use crate::{
     health::{Moment, Observer, Traffic},
@@ -140,6 +140,12 @@ impl TrafficNotes {
     }
 
     pub(super) fn audit(&self) -> Result<u64> {
+        let mut balance = Balance::default();
+        self.wanted.iter().for_each(|key| balance.add(key, &()));
+        self.table.scan(&mut |key, _| balance.subtract(&key, &()))?;
+        if balance.is_even() {
+            return Ok(0);
+        }
         let (mut present, mut strays) = (0, Vec::new());
         self.table.scan(&mut |key, _| {
             if self.wanted.contains(&key) {

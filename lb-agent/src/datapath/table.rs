@@ -1,6 +1,8 @@
 //! Typed access to a map.
 
-use std::{io, marker::PhantomData, sync::Arc};
+use std::{
+    collections::BTreeMap, hash::BuildHasher, io, marker::PhantomData, num::Wrapping, sync::Arc,
+};
 
 use anyhow::{Result, ensure};
 use aya_obj::generated::BPF_NOEXIST;
@@ -84,25 +86,49 @@ fn ignoring(kind: io::ErrorKind, result: io::Result<()>) -> io::Result<()> {
     })
 }
 
-/// Makes `map` hold exactly the `count` entries that `all` lists, and returns how many differed.
-/// `wanted` gives the value for one key. When nothing differs this costs one scan.
-pub fn reconcile<K: Pod, V: Pod + PartialEq>(
+/// Makes `map` hold exactly the entries that `wanted` lists, and returns how many differed.
+pub fn reconcile<K: Pod + Ord, V: Pod + PartialEq, Entries: Iterator<Item = (K, V)>>(
     map: &(impl Map<K, V> + ?Sized),
-    count: usize,
-    wanted: impl Fn(&K) -> Option<V>,
-    all: impl Iterator<Item = (K, V)>,
+    wanted: impl Fn() -> Entries,
 ) -> io::Result<u64> {
-    let (mut right, mut strays) = (0, Vec::new());
-    map.scan(&mut |key, value| match wanted(&key) {
-        Some(wanted) => right += usize::from(wanted == value),
+    let mut balance = Balance::default();
+    wanted().for_each(|(key, value)| balance.add(&key, &value));
+    map.scan(&mut |key, value| balance.subtract(&key, &value))?;
+    if balance.is_even() {
+        return Ok(0);
+    }
+    let (mut missing, mut strays) = (BTreeMap::from_iter(wanted()), Vec::new());
+    map.scan(&mut |key, value| match missing.get(&key) {
+        Some(wanted) if *wanted == value => _ = missing.remove(&key),
+        Some(_) => {}
         None => strays.push(key),
     })?;
     // Strays first: they may be what fills the map.
     strays.iter().try_for_each(|key| map.delete(key))?;
-    if right < count {
-        // Written whether or not they differ, as a prefix trie has no exact look-up to ask.
-        all.into_iter()
-            .try_for_each(|(key, value)| map.put(&key, &value))?;
+    missing
+        .iter()
+        .try_for_each(|(key, value)| map.put(key, value))?;
+    Ok((strays.len() + missing.len()) as u64)
+}
+
+/// Tells whether two lists have the same entries, in any order, for far less than a look-up each.
+/// The hash is seeded anew each time, so no difference can hide for long.
+#[derive(Default)]
+pub struct Balance {
+    hasher: foldhash::quality::RandomState,
+    sum: Wrapping<u64>,
+}
+
+impl Balance {
+    pub fn add(&mut self, key: &impl Pod, value: &impl Pod) {
+        self.sum += self.hasher.hash_one((bytes_of(key), bytes_of(value)));
     }
-    Ok((strays.len() + count.saturating_sub(right)) as u64)
+
+    pub fn subtract(&mut self, key: &impl Pod, value: &impl Pod) {
+        self.sum -= self.hasher.hash_one((bytes_of(key), bytes_of(value)));
+    }
+
+    pub fn is_even(&self) -> bool {
+        self.sum.0 == 0
+    }
 }

@@ -5,6 +5,7 @@
 
 use std::{
     io::{self, ErrorKind},
+    iter,
     os::fd::AsFd,
     time::{Duration, Instant},
 };
@@ -14,6 +15,7 @@ use socket2::{Domain, Socket, Type};
 use tokio::{
     io::{Interest, unix::AsyncFd},
     sync::mpsc,
+    task::JoinSet,
 };
 
 use super::{Outcome, Probe};
@@ -27,29 +29,44 @@ const DNS_RESPONSE: u8 = 0x80;
 pub struct Prober {
     pub probes: mpsc::UnboundedSender<Probe>,
     /// Unbounded, like `probes`: the probe budget bounds both.
-    pub outcomes: mpsc::UnboundedReceiver<(Probe, Outcome)>,
+    pub outcomes: mpsc::UnboundedReceiver<Outcomes>,
 }
 
+/// Those that came at one time, which then wake the agent once.
+pub type Outcomes = Vec<(Probe, Outcome)>;
+
 pub fn spawn() -> Result<Prober> {
-    let (probes, mut requests) = mpsc::unbounded_channel::<Probe>();
+    let (probes, requests) = mpsc::unbounded_channel();
     let (results, outcomes) = mpsc::unbounded_channel();
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;
     std::thread::Builder::new()
         .name("prober".into())
-        .spawn(move || {
-            runtime.block_on(async {
-                while let Some(probe) = requests.recv().await {
-                    let results = results.clone();
-                    tokio::spawn(async move {
-                        let outcome = run(&probe).await;
-                        let _ = results.send((probe, outcome));
-                    });
-                }
-            });
-        })?;
+        .spawn(move || runtime.block_on(serve(requests, results)))?;
     Ok(Prober { probes, outcomes })
+}
+
+async fn serve(
+    mut requests: mpsc::UnboundedReceiver<Probe>,
+    results: mpsc::UnboundedSender<Outcomes>,
+) {
+    let mut running = JoinSet::new();
+    loop {
+        tokio::select! {
+            probe = requests.recv() => {
+                let Some(probe) = probe else { return };
+                running.spawn(async move {
+                    let outcome = run(&probe).await;
+                    (probe, outcome)
+                });
+            }
+            Some(first) = running.join_next() => {
+                let done = iter::once(first).chain(iter::from_fn(|| running.try_join_next()));
+                let _ = results.send(done.flatten().collect());
+            }
+        }
+    }
 }
 
 async fn run(probe: &Probe) -> Outcome {

@@ -1,6 +1,9 @@
 //! Every object that the source has given us.
 
-use std::collections::{BTreeMap, HashSet};
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+};
 
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
@@ -8,7 +11,7 @@ use smallvec::SmallVec;
 use super::{Name, Node, NodeName, Service, Slice};
 
 /// What a source reports. `None` means that the object is gone, or no longer concerns a proxy.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Change {
     Service(Name, Option<Service>),
     Slice(Name, Option<Slice>),
@@ -16,6 +19,8 @@ pub enum Change {
     NodeCount(usize),
     /// All Services and slices at once, so that nothing is pruned on the strength of half a list.
     Listed(Listing),
+    /// Changes to Services and slices between which nothing is to be routed.
+    Together(Vec<Change>),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -26,7 +31,8 @@ pub struct Listing {
 
 #[derive(Debug, Default)]
 pub struct Cluster {
-    services: BTreeMap<Name, Service>,
+    /// Shared with the snapshot while that is written.
+    services: BTreeMap<Name, Arc<Service>>,
     /// By Service, whether or not that exists yet, and sorted by name.
     slices: BTreeMap<Name, SmallVec<[Slice; 1]>>,
     service_of_slice: BTreeMap<Name, Name>,
@@ -44,6 +50,11 @@ impl Cluster {
             Change::Node(name, None) => _ = self.nodes.remove(&name),
             Change::NodeCount(count) => self.node_count = count,
             Change::Listed(listing) => self.replace(listing, touched),
+            Change::Together(changes) => {
+                for change in changes {
+                    self.apply(change, touched);
+                }
+            }
         }
     }
 
@@ -53,12 +64,12 @@ impl Cluster {
         service: Option<Service>,
         touched: &mut impl FnMut(&Name),
     ) {
-        if self.services.get(&name) == service.as_ref() {
+        if self.service(&name) == service.as_ref() {
             return;
         }
         touched(&name);
         match service {
-            Some(service) => self.services.insert(name, service),
+            Some(service) => self.services.insert(name, service.into()),
             None => self.services.remove(&name),
         };
     }
@@ -124,14 +135,17 @@ impl Cluster {
         for slice in listing.slices {
             self.set_slice(slice.name.clone(), Some(slice), touched);
         }
+        pack(&mut self.services);
+        pack(&mut self.slices);
+        pack(&mut self.service_of_slice);
     }
 
     pub fn service(&self, name: &Name) -> Option<&Service> {
-        self.services.get(name)
+        self.services.get(name).map(Arc::as_ref)
     }
 
     /// Sorted by name.
-    pub fn services(&self) -> impl ExactSizeIterator<Item = &Service> {
+    pub fn services(&self) -> impl ExactSizeIterator<Item = &Arc<Service>> {
         self.services.values()
     }
 
@@ -155,4 +169,9 @@ impl Cluster {
     pub fn node_count(&self) -> usize {
         self.node_count.max(self.nodes.len())
     }
+}
+
+/// Lists come sorted, and inserting in order leaves a B-tree's nodes half empty.
+fn pack<V>(map: &mut BTreeMap<Name, V>) {
+    *map = std::mem::take(map).into_iter().collect();
 }

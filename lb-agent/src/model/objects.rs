@@ -72,12 +72,13 @@ pub struct ServicePort {
     pub node_port: Option<u16>,
 }
 
+/// Cheap to clone.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Slice {
     pub name: Name,
     pub service: Name,
-    pub ports: Box<[SlicePort]>,
-    pub endpoints: Box<[Endpoint]>,
+    pub ports: Arc<[SlicePort]>,
+    pub endpoints: Arc<[Endpoint]>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

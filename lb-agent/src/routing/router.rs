@@ -193,8 +193,8 @@ impl Router {
         new: &Routed,
         updates: &mut Vec<Update>,
     ) {
-        for placed @ (backend, placement) in &new.backends {
-            if old.judged == new.judged && old.backends.binary_search(placed).is_ok() {
+        for (backend, placement, before) in new.beside(old) {
+            if old.judged == new.judged && before == Some(placement) {
                 continue;
             }
             let users = self.users.entry(*backend).or_default();
@@ -217,11 +217,7 @@ impl Router {
         new: &Routed,
         updates: &mut Vec<Update>,
     ) {
-        for (backend, _) in old
-            .backends
-            .iter()
-            .filter(|(backend, _)| new.placement(backend).is_none())
-        {
+        for (backend, ..) in old.beside(new).filter(|(.., after)| after.is_none()) {
             let Some(users) = self.users.get_mut(backend) else {
                 continue;
             };
@@ -320,6 +316,19 @@ impl Router {
 }
 
 impl Routed {
+    /// Each backend with its placement, and that which it has in `other`, in one pass over both.
+    fn beside<'a>(
+        &'a self,
+        other: &'a Self,
+    ) -> impl Iterator<Item = (&'a Backend, &'a Placement, Option<&'a Placement>)> {
+        let mut others = other.backends.iter().peekable();
+        self.backends.iter().map(move |(backend, placement)| {
+            while others.next_if(|(other, _)| other < backend).is_some() {}
+            let same = others.next_if(|(other, _)| other == backend);
+            (backend, placement, same.map(|(_, placement)| placement))
+        })
+    }
+
     fn placement(&self, backend: &Backend) -> Option<&Placement> {
         let index = self
             .backends

@@ -5,10 +5,11 @@
 
 use std::{
     fs::{self, File},
-    io::{self, Read, Write},
-    os::unix::fs::OpenOptionsExt,
+    io::{self, BufWriter, Read, Write},
+    os::unix::fs::{FileExt, OpenOptionsExt},
     path::{Path, PathBuf},
-    time::{SystemTime, UNIX_EPOCH},
+    sync::Arc,
+    time::{Duration, Instant, SystemTime, UNIX_EPOCH},
 };
 
 use anyhow::{Context, Result, bail, ensure};
@@ -25,25 +26,26 @@ const FORMAT: u32 = 1;
 const FILE: &str = "snapshot";
 const DRAFT: &str = "snapshot.new";
 const MAX_BYTES: u64 = 512 << 20;
+const WRITE_BUFFER: usize = 64 << 10;
 
-/// Generic, so that it can be written from borrowed objects without a copy of the cluster.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub struct Snapshot<V = Service, S = Slice, N = Node> {
+pub struct Snapshot {
     /// Compared with the one in the maps, to tell whether those are ahead.
     pub revision: u64,
     pub node_name: String,
     pub node_count: usize,
-    pub nodes: Vec<N>,
-    pub services: Vec<V>,
-    pub slices: Vec<S>,
+    pub nodes: Vec<Node>,
+    pub services: Vec<Arc<Service>>,
+    pub slices: Vec<Slice>,
     pub health: Memory,
     /// What the operator has switched health to, overriding the flag.
     pub health_mode: Option<Mode>,
 }
 
-impl<'a> Snapshot<&'a Service, &'a Slice, &'a Node> {
+impl Snapshot {
+    /// Shares the cluster's objects, so that another thread can encode them.
     pub fn of(
-        cluster: &'a Cluster,
+        cluster: &Cluster,
         node_name: &str,
         revision: u64,
         health: Memory,
@@ -53,31 +55,40 @@ impl<'a> Snapshot<&'a Service, &'a Slice, &'a Node> {
             revision,
             node_name: node_name.to_owned(),
             node_count: cluster.node_count(),
-            nodes: cluster.nodes().collect(),
-            services: cluster.services().collect(),
-            slices: cluster.all_slices().collect(),
+            nodes: cluster.nodes().cloned().collect(),
+            services: cluster.services().cloned().collect(),
+            slices: cluster.all_slices().cloned().collect(),
             health,
             health_mode,
         }
     }
 
-    /// The JSON, for [`Store::write`].
-    pub fn encode(&self) -> Result<Vec<u8>> {
-        Ok(serde_json::to_vec(self)?)
-    }
-}
-
-impl Snapshot {
     /// Moves the objects out, as the changes that bring an empty cluster to the saved state.
     pub fn take_changes(&mut self) -> impl Iterator<Item = Change> + use<> {
         let listing = Listing {
-            services: std::mem::take(&mut self.services),
+            services: std::mem::take(&mut self.services)
+                .into_iter()
+                .map(Arc::unwrap_or_clone)
+                .collect(),
             slices: std::mem::take(&mut self.slices),
         };
         let nodes = std::mem::take(&mut self.nodes)
             .into_iter()
             .map(|node| Change::Node(node.name.clone(), Some(node)));
         nodes.chain([Change::NodeCount(self.node_count), Change::Listed(listing)])
+    }
+
+    fn encode(&self, mut file: &File) -> io::Result<()> {
+        file.write_all(header(0, 0).as_bytes())?;
+        let body = Body {
+            file,
+            length: 0,
+            checksum: crc32fast::Hasher::new(),
+        };
+        let mut buffered = BufWriter::with_capacity(WRITE_BUFFER, body);
+        serde_json::to_writer(&mut buffered, self)?;
+        let body = buffered.into_inner()?;
+        file.write_all_at(header(body.length, body.checksum.finalize()).as_bytes(), 0)
     }
 
     fn decode(bytes: &[u8]) -> Result<Self> {
@@ -115,12 +126,29 @@ impl Snapshot {
     }
 }
 
-fn header(body: &[u8]) -> String {
-    format!(
-        "{MAGIC} {FORMAT} {} {:08x}\n",
-        body.len(),
-        crc32fast::hash(body)
-    )
+/// Always equally long, so that it can be filled in after the body.
+fn header(length: u64, checksum: u32) -> String {
+    format!("{MAGIC} {FORMAT} {length:012} {checksum:08x}\n")
+}
+
+/// A file that takes the measure of what is written to it.
+struct Body<'a> {
+    file: &'a File,
+    length: u64,
+    checksum: crc32fast::Hasher,
+}
+
+impl Write for Body<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let written = self.file.write(bytes)?;
+        self.length += written as u64;
+        self.checksum.update(&bytes[..written]);
+        Ok(written)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.flush()
+    }
 }
 
 /// The snapshot's place in the state folder.
@@ -183,21 +211,24 @@ impl Store {
         Ok(Some(snapshot))
     }
 
-    /// Replaces the snapshot in one step. Blocks until the disk has it.
-    pub fn write(&self, body: &[u8]) -> Result<()> {
+    /// Replaces the snapshot in one step. Blocks until the disk has it, and returns how long the
+    /// encoding took.
+    pub fn write(&self, snapshot: &Snapshot) -> Result<Duration> {
         let draft = self.folder.join(DRAFT);
-        let write = || {
-            let mut file = File::options()
+        let write = || -> io::Result<_> {
+            let file = File::options()
                 .write(true)
                 .create(true)
                 .truncate(true)
                 .mode(0o600)
                 .open(&draft)?;
-            file.write_all(header(body).as_bytes())?;
-            file.write_all(body)?;
+            let started = Instant::now();
+            snapshot.encode(&file)?;
+            let took = started.elapsed();
             file.sync_all()?;
             fs::rename(&draft, self.folder.join(FILE))?;
-            File::open(&self.folder)?.sync_all()
+            File::open(&self.folder)?.sync_all()?;
+            Ok(took)
         };
         write()
             .inspect_err(|_| _ = fs::remove_file(&draft))
@@ -225,6 +256,11 @@ mod tests {
 
     fn body() -> &'static [u8] {
         FORMAT_1.splitn(2, |&byte| byte == b'\n').last().unwrap()
+    }
+
+    fn decode_body(body: &[u8]) -> Result<Snapshot> {
+        let header = header(body.len() as u64, crc32fast::hash(body));
+        Snapshot::decode(&[header.as_bytes(), body].concat())
     }
 
     #[test]
@@ -275,7 +311,7 @@ mod tests {
     fn what_is_written_is_read_back() {
         let folder = tempfile::tempdir().unwrap();
         let store = Store::new(folder.path());
-        store.write(body()).unwrap();
+        store.write(&Snapshot::decode(FORMAT_1).unwrap()).unwrap();
         assert_eq!(
             store.read("worker-1"),
             Some(Snapshot::decode(FORMAT_1).unwrap())
@@ -317,12 +353,12 @@ mod tests {
         #[test]
         fn any_body_is_refused_or_usable(edits in edits()) {
             let body = mutate(body(), edits);
-            if let Ok(mut snapshot) = Snapshot::decode(&[header(&body).as_bytes(), &body].concat()) {
+            if let Ok(mut snapshot) = decode_body(&body) {
                 let (mut cluster, mut router) = (Cluster::default(), crate::routing::Router::default());
                 snapshot.take_changes().for_each(|change| cluster.apply(change, &mut |service| router.touch(service)));
                 while router.poll(&cluster, &Node::named("worker-1"), &snapshot.health).is_some() {}
-                let again = Snapshot::of(&cluster, "worker-1", 1, snapshot.health, None).encode().unwrap();
-                prop_assert!(Snapshot::decode(&[header(&again).as_bytes(), &again].concat()).is_ok());
+                let again = Snapshot::of(&cluster, "worker-1", 1, snapshot.health, None);
+                prop_assert!(decode_body(&serde_json::to_vec(&again).unwrap()).is_ok());
             }
         }
     }

@@ -327,11 +327,8 @@ impl<K: Pod + Ord, V: Pod + PartialEq> Mirror<K, V> {
     }
 
     fn audit(&self) -> std::io::Result<u64> {
-        reconcile(
-            &self.table,
-            self.wanted.len(),
-            |key| self.wanted.get(key).copied(),
-            self.wanted.iter().map(|(key, value)| (*key, *value)),
-        )
+        reconcile(&self.table, || {
+            self.wanted.iter().map(|(key, value)| (*key, *value))
+        })
     }
 }

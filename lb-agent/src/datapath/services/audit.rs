@@ -1,7 +1,7 @@
 //! Reading the Service maps back: to adopt them at start, and to find what others have changed.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, HashSet},
     io,
 };
 
@@ -73,40 +73,19 @@ impl ServiceMaps {
 
     /// Returns how many entries had to be repaired. Frontends come last, as in any write.
     pub fn audit(&self) -> io::Result<u64> {
-        let entry = |key: &FrontendKey| self.wanted.get(key);
         let all = || self.wanted.iter();
-        let backends = reconcile(
-            &*self.backends,
-            self.used.backends,
-            |key| entry(&key.frontend)?.slots.get(key.slot as usize).copied(),
-            all().flat_map(|(key, entry)| entry.slots(key)),
-        )?;
-        let all_members = || all().flat_map(|(key, entry)| entry.members(key));
-        let index: HashMap<_, _> = all_members().collect();
-        let members = reconcile(
-            &*self.members,
-            index.len(),
-            |key| index.get(key).copied(),
-            all_members(),
-        )?;
-        let sources = reconcile(
-            &*self.sources,
-            self.used.sources,
-            |key| {
-                entry(&key.range.frontend)?
-                    .ranges
-                    .binary_search(key)
-                    .ok()
-                    .map(|_| 0)
-            },
-            all().flat_map(|(_, entry)| entry.ranges.iter().map(|range| (*range, 0))),
-        )?;
-        let frontends = reconcile(
-            &*self.frontends,
-            self.wanted.len(),
-            |key| Some(entry(key)?.value),
-            all().map(|(key, entry)| (*key, entry.value)),
-        )?;
+        let backends = reconcile(&*self.backends, || {
+            all().flat_map(|(key, entry)| entry.slots(key))
+        })?;
+        let members = reconcile(&*self.members, || {
+            all().flat_map(|(key, entry)| entry.members(key))
+        })?;
+        let sources = reconcile(&*self.sources, || {
+            all().flat_map(|(_, entry)| entry.ranges.iter().map(|range| (*range, 0)))
+        })?;
+        let frontends = reconcile(&*self.frontends, || {
+            all().map(|(key, entry)| (*key, entry.value))
+        })?;
         Ok(backends + members + sources + frontends)
     }
 }

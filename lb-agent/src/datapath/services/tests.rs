@@ -196,7 +196,10 @@ impl Proxy {
     fn afresh(&self) -> Self {
         let mut fresh = Self::new(ROOMY);
         let (services, slices) = (
-            self.cluster.services().cloned().collect(),
+            self.cluster
+                .services()
+                .map(|service| (**service).clone())
+                .collect(),
             self.cluster.all_slices().cloned().collect(),
         );
         fresh.apply(Change::Listed(model::Listing { services, slices }));

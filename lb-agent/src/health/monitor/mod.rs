@@ -52,6 +52,8 @@ pub struct Monitor {
     node_count: u32,
     /// Boxed, as a B-tree's nodes are often half empty.
     backends: BTreeMap<Backend, Box<Record>>,
+    /// Those of `backends` that are out. Routing asks about every backend, and few are.
+    evicted: BTreeMap<Backend, Eviction>,
     nodes: BTreeMap<NodeName, NodeRecord>,
     schedule: Schedule,
     reviews: BTreeSet<(Moment, Backend)>,
@@ -78,6 +80,7 @@ impl Monitor {
             own_node,
             node_count: 1,
             backends: BTreeMap::new(),
+            evicted: BTreeMap::new(),
             nodes: BTreeMap::new(),
             reviews: BTreeSet::new(),
             events: VecDeque::new(),
@@ -120,6 +123,7 @@ impl Monitor {
         if record.standing.review_at != Moment::LONG_AGO {
             self.reviews.insert((record.standing.review_at, backend));
         }
+        self.note_standing(backend, record.standing);
         self.backends.insert(backend, Box::new(record));
         self.book_backend(&backend, now);
         if !can_probe(&backend) {
@@ -169,6 +173,7 @@ impl Monitor {
         let Some(mut record) = self.backends.remove(backend) else {
             return;
         };
+        self.evicted.remove(backend);
         self.schedule
             .book(&Subject::Backend(*backend), &mut record.probes.ticket, None);
         self.reviews.remove(&(record.standing.review_at, *backend));
@@ -368,19 +373,23 @@ impl Monitor {
         if new.state == State::Unprobeable {
             record.probes.proven = false;
         }
+        self.note_standing(*backend, new);
+    }
+
+    fn note_standing(&mut self, backend: Backend, standing: Standing) {
+        match standing.state {
+            State::Evicted(cause) => self.evicted.insert(backend, cause.eviction(standing.since)),
+            _ => self.evicted.remove(&backend),
+        };
     }
 }
 
 impl Evictions for Monitor {
     fn eviction(&self, backend: &Backend) -> Option<Eviction> {
         // Routing asks about a backend before it has it tracked.
-        let Some(record) = self.backends.get(backend) else {
-            return self.remembered.eviction(backend);
-        };
-        let standing = &record.standing;
-        let State::Evicted(cause) = standing.state else {
-            return None;
-        };
-        Some(cause.eviction(standing.since))
+        let remembered = self.remembered.eviction(backend);
+        remembered
+            .filter(|_| !self.backends.contains_key(backend))
+            .or_else(|| self.evicted.get(backend).copied())
     }
 }

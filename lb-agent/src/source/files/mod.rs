@@ -1,5 +1,6 @@
 //! Objects from manifest files, for use without a cluster.
 
+mod objects;
 mod parse;
 mod watch;
 
@@ -10,12 +11,12 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 
-use self::parse::{Entry, Id};
 pub use self::watch::watch;
+use self::{objects::Objects, parse::Id};
 use super::printable;
-use crate::model::{Change, Listing, NodeName};
+use crate::model::Change;
 
 const EXTENSIONS: [&str; 3] = ["yaml", "yml", "json"];
 const MAX_OBJECTS: usize = 1_000_000;
@@ -24,16 +25,15 @@ const MAX_OBJECTS: usize = 1_000_000;
 pub struct Manifests {
     paths: Vec<PathBuf>,
     files: BTreeMap<PathBuf, File>,
-    /// The Nodes last reported, which must be withdrawn when they go.
-    nodes: Vec<NodeName>,
+    objects: Objects,
 }
 
 #[derive(Default)]
 struct File {
-    /// Of the last attempt to read it. The entries are those of the last one that succeeded.
+    /// Of the last attempt to read it. The objects are those of the last one that succeeded.
     version: Version,
     error: Option<String>,
-    entries: Vec<Entry>,
+    objects: Vec<Id>,
 }
 
 /// Inode, size and change time. Following links makes it notice a ConfigMap's update.
@@ -46,26 +46,25 @@ impl Manifests {
         let mut manifests = Self {
             paths: paths.to_vec(),
             files: BTreeMap::new(),
-            nodes: Vec::new(),
+            objects: Objects::default(),
         };
         manifests.refresh(&|_| false, warn)?;
         if let Some(error) = manifests.broken_file() {
             bail!("{error}");
         }
-        manifests.objects().map(drop)?;
+        manifests.objects.check()?;
         Ok(manifests)
     }
 
-    /// Reads the files that changed, except those that are `busy`. True if any objects may differ.
-    fn refresh(
-        &mut self,
-        busy: &dyn Fn(&Path) -> bool,
-        warn: &mut dyn FnMut(&str),
-    ) -> Result<bool> {
+    /// Reads the files that changed, except those that are `busy`.
+    fn refresh(&mut self, busy: &dyn Fn(&Path) -> bool, warn: &mut dyn FnMut(&str)) -> Result<()> {
         let found = self.list()?;
-        let before = self.files.len();
-        self.files.retain(|path, _| found.contains_key(path));
-        let mut changed = self.files.len() != before;
+        let gone = self
+            .files
+            .extract_if(.., |path, _| !found.contains_key(path));
+        for (path, file) in gone {
+            self.objects.replace(&path, file.objects, Vec::new());
+        }
         for (path, version) in found {
             let file = self.files.entry(path.clone()).or_default();
             if file.version == version || busy(&path) {
@@ -78,13 +77,12 @@ impl Manifests {
             }
             file.version = version;
             file.error = result.as_ref().err().map(|error| format!("{error:#}"));
-            if let Ok(mut entries) = result {
-                keep_last_good(&mut entries, std::mem::take(&mut file.entries));
-                file.entries = entries;
-                changed = true;
+            if let Ok(entries) = result {
+                let old = std::mem::take(&mut file.objects);
+                file.objects = self.objects.replace(&path, old, entries);
             }
         }
-        Ok(changed)
+        Ok(())
     }
 
     fn broken_file(&self) -> Option<&str> {
@@ -112,89 +110,36 @@ impl Manifests {
                     .is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
                 if is_manifest
                     && !is_hidden
-                    && path.is_file()
-                    && let Ok(version) = Version::of(&path)
+                    && let Ok(metadata) = fs::metadata(&path)
+                    && metadata.is_file()
                 {
-                    found.insert(path, version);
+                    found.insert(path, Version::from(metadata));
                 }
             }
         }
         Ok(found)
     }
 
-    /// Each object once. Two different objects of one name are an error: either could be meant.
-    fn objects(&self) -> Result<impl Iterator<Item = &Change>> {
-        let mut objects = BTreeMap::<&Id, (&Path, u64, &Change)>::new();
-        for (path, file) in &self.files {
-            for Entry { id, line, change } in &file.entries {
-                let Some(change) = change else { continue };
-                if let Some((first_path, first_line, first)) =
-                    objects.insert(id, (path, *line, change))
-                {
-                    ensure!(
-                        first == change,
-                        "{}:{line}: {} differs from its namesake at {}:{first_line}; remove one",
-                        shown(path),
-                        id.description,
-                        shown(first_path)
-                    );
-                }
-            }
-        }
-        ensure!(
-            objects.len() <= MAX_OBJECTS,
-            "the manifests hold more than {MAX_OBJECTS} objects"
-        );
-        Ok(objects.into_values().map(|(_, _, change)| change))
-    }
-
-    /// The changes that bring a cluster to the manifests' state.
+    /// The changes that bring a cluster from the state last reported to the manifests' own.
     pub fn changes(&mut self) -> Result<Vec<Change>> {
-        let mut listing = Listing::default();
-        let mut nodes = BTreeMap::from_iter(self.nodes.iter().map(|name| (name.clone(), None)));
-        for change in self.objects()? {
-            match change {
-                Change::Service(_, service) => listing.services.extend(service.clone()),
-                Change::Slice(_, slice) => listing.slices.extend(slice.clone()),
-                Change::Node(name, node) => _ = nodes.insert(name.clone(), node.clone()),
-                Change::NodeCount(_) | Change::Listed(_) => {}
-            }
-        }
-        self.nodes = nodes
-            .values()
-            .flatten()
-            .map(|node| node.name.clone())
-            .collect();
-        let nodes = nodes
-            .into_iter()
-            .map(|(name, node)| Change::Node(name, node));
-        Ok(nodes.chain([Change::Listed(listing)]).collect())
-    }
-}
-
-/// An object that an edit has spoilt stays as it was.
-fn keep_last_good(entries: &mut [Entry], previous: Vec<Entry>) {
-    if entries.iter().all(|entry| entry.change.is_some()) {
-        return;
-    }
-    let mut previous: BTreeMap<_, _> = previous
-        .into_iter()
-        .map(|entry| (entry.id, entry.change))
-        .collect();
-    for entry in entries.iter_mut().filter(|entry| entry.change.is_none()) {
-        entry.change = previous.remove(&entry.id).flatten();
+        self.objects.report()
     }
 }
 
 impl Version {
     fn of(path: &Path) -> std::io::Result<Self> {
-        let metadata = fs::metadata(path)?;
-        Ok(Self(
+        fs::metadata(path).map(Self::from)
+    }
+}
+
+impl From<fs::Metadata> for Version {
+    fn from(metadata: fs::Metadata) -> Self {
+        Self(
             metadata.ino(),
             metadata.size(),
             metadata.ctime(),
             metadata.ctime_nsec(),
-        ))
+        )
     }
 }
 

@@ -1,6 +1,6 @@
 //! One manifest file: YAML or JSON, in any encoding that an editor or a shell writes.
 
-use std::{fs, io::Read, path::Path};
+use std::{fs, io::Read, path::Path, sync::Arc};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
@@ -30,10 +30,10 @@ pub struct Entry {
     pub change: Option<Change>,
 }
 
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Id {
     /// The kind, namespace and name.
-    pub description: String,
+    pub description: Arc<str>,
 }
 
 /// A document: an object, or a list of them.
@@ -103,7 +103,7 @@ impl Item {
             .metadata;
         Self::Ours(
             Id {
-                description: kind.describe(&identity),
+                description: kind.describe(&identity).into(),
             },
             Box::new(kind.convert(object, || identity)),
         )

@@ -62,10 +62,9 @@ struct Watcher {
 
 impl Watcher {
     fn run(mut self, changes: &mpsc::Sender<Change>) {
-        let mut unsent = true;
         while !changes.is_closed() {
             self.watch_folders();
-            match self.reload(&mut unsent, changes) {
+            match self.reload(changes) {
                 Ok(()) => self.status.succeeded(),
                 Err(error) => {
                     let error = format!("{error:#}");
@@ -80,19 +79,15 @@ impl Watcher {
         }
     }
 
-    fn reload(&mut self, unsent: &mut bool, changes: &mpsc::Sender<Change>) -> Result<()> {
+    fn reload(&mut self, changes: &mpsc::Sender<Change>) -> Result<()> {
         let is_busy = |path: &Path| {
             path.canonicalize()
                 .is_ok_and(|path| self.being_written.contains(&path))
         };
-        *unsent |= self
-            .manifests
+        self.manifests
             .refresh(&is_busy, &mut |warning| self.status.skipped(warning))?;
-        if *unsent {
-            for change in self.manifests.changes()? {
-                changes.blocking_send(change)?;
-            }
-            *unsent = false;
+        for change in self.manifests.changes()? {
+            changes.blocking_send(change)?;
         }
         self.manifests
             .broken_file()
@@ -110,7 +105,7 @@ impl Watcher {
             .manifests
             .paths
             .iter()
-            .chain(self.manifests.files.keys())
+            .chain(self.manifests.files.keys().filter(|file| file.is_symlink()))
             .filter_map(|path| path.canonicalize().ok());
         let folders: HashSet<_> = paths
             .filter_map(|path| {
