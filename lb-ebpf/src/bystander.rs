@@ -36,9 +36,7 @@ pub fn draft<P: Packet, A: Ip>(visit: &Visit<P, A>, scratch: &mut Scratch<A>) ->
             Step::Pass
         };
     }
-    // At ingress, a client may be reaching a backend directly from a port that it also uses for a
-    // Service. At egress, the node's sockets and netfilter may pick a port that we hand out.
-    let may_clash = P::HOOK == Hook::INGRESS || key.tuple.ports.source < flows::PORTS_END;
+    let may_clash = may_clash::<P, A>(key);
     let needs_flow = if visit.header.is_tcp() {
         may_clash
             && sieve::admits(reply_key)
@@ -55,6 +53,13 @@ pub fn draft<P: Packet, A: Ip>(visit: &Visit<P, A>, scratch: &mut Scratch<A>) ->
     flows::draft(visit, scratch);
     scratch.keep_port = true;
     Step::Translate
+}
+
+/// At ingress, a client may be reaching a backend directly from a port that it also uses for a
+/// Service. At egress, the node's sockets and netfilter may pick a port that we hand out.
+#[inline(always)]
+pub fn may_clash<P: Packet, A: Ip>(key: &FlowKey<A>) -> bool {
+    P::HOOK == Hook::INGRESS || key.tuple.ports.source < flows::PORTS_END
 }
 
 #[inline(never)]

@@ -35,7 +35,13 @@ pub fn find<A: Ip>(key: &FlowKey<A>) -> Option<&'static mut Flow<A>> {
 /// The other half of `flow`, unless it is lost or its key has passed to another flow.
 #[inline(never)]
 pub fn partner<A: Ip>(key: &FlowKey<A>, flow: &Flow<A>) -> Option<&'static mut Flow<A>> {
-    find(&key.partner(flow)).filter(|partner| leads_back(partner, &key.tuple))
+    let partner_key = key.partner(flow);
+    // Until a flow is promoted, looking for it among the established ones would only miss.
+    let is_young = flow.phase < Phase::ESTABLISHED;
+    let young = is_young.then(|| A::recent().find(&partner_key)).flatten();
+    young
+        .or_else(|| find(&partner_key))
+        .filter(|partner| leads_back(partner, &key.tuple))
 }
 
 #[inline(never)]

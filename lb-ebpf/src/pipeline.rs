@@ -130,6 +130,11 @@ fn fast_path<P: Packet, A: Ip>(packet: &P, known: &mut Option<&'static mut Flow<
                 return Progress::Done(forward(packet, &header, flow));
             }
             *known = established.or_else(|| A::recent().find(&header.key));
+        } else if header.is_tcp()
+            && header.part == Part::Whole
+            && !bystander::may_clash::<P, A>(&header.key)
+        {
+            return NOT_OURS;
         }
         if known.is_none() && !header.may_open_flow() && header.part == Part::Whole {
             return NOT_OURS;

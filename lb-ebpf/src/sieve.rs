@@ -45,7 +45,8 @@ fn place<A: Family>(key: &FlowKey<A>, end: End) -> usize {
         End::Source => (&tuple.source, tuple.ports.source),
         End::Destination => (&tuple.destination, tuple.ports.destination),
     };
-    let rest = u64::from(port) << 2 | u64::from(key.hook) << 1 | end as u64;
-    let hash = (address.word_sum() << 18 | rest).wrapping_mul(GOLDEN_RATIO);
-    (hash >> (u64::BITS - SIEVE_BITS)) as usize
+    let host = address.word_sum() << 2 | u64::from(key.hook) << 1 | end as u64;
+    let hash = host.wrapping_mul(GOLDEN_RATIO) >> (u64::BITS - SIEVE_BITS);
+    // A client's next port is near its last, and so mostly in the same cache line.
+    (hash as usize + usize::from(port)) % (1 << SIEVE_BITS)
 }

@@ -3,7 +3,7 @@
 //! - *Connect*: the time in a blocking `connect` from a pod to a pod on another node, whose whole
 //!   handshake runs on the caller's core. With a proxy the pod dials a ClusterIP; with none, the
 //!   backend. Every connection is then accepted and reset. A sample is the median of 50.
-//! - *Not ours*: two pods of one node talk directly over one TCP connection, so that each packet
+//! - *Not ours*: two pods of one node talk directly over a TCP connection, so that each packet
 //!   passes the hooks of both. One thread plays both ends: a request and a reply of one byte each,
 //!   or bulk data in writes of 64 KiB. The figure is the rate that is lost.
 //!
@@ -128,14 +128,18 @@ fn listen(pod: &Pod, family: Family) -> io::Result<TcpListener> {
 fn not_ours(crowd: &Crowd, options: &Options) -> [Figure; 2] {
     let pairs = iter::zip(crowd.client_nodes(), &crowd.clients).map(|(node, client)| {
         let neighbour = node.pod(&format!("neighbour-{}", node.name()));
-        join(client, &neighbour).expect("connect two pods")
+        let listener = listen(&neighbour, V4).expect("listen");
+        (client, neighbour, listener)
     });
     let pairs: Vec<_> = pairs.collect();
     let loss = |name: &str, lengths: [usize; 2]| {
         let rounds = on_own_thread(|| {
             pin_to_core(0);
             take_turns(ROUNDS_A_RUN * options.runs(), |n| {
-                time_exchanges(&pairs[n], lengths).expect("exchange data")
+                // Where a socket lies in memory is worth a percent or two, so each round has new ones.
+                let (client, _, listener) = &pairs[n];
+                let ends = join(client, listener).expect("connect two pods");
+                time_exchanges(&ends, lengths).expect("exchange data")
             })
         });
         let [holdfast, kube_proxy, _] = rounds.over_last().map(|time| 100.0 * (1.0 - 1.0 / time));
@@ -150,10 +154,9 @@ fn not_ours(crowd: &Crowd, options: &Options) -> [Figure; 2] {
     ]
 }
 
-fn join(client: &Pod, server: &Pod) -> io::Result<[TcpStream; 2]> {
-    let listener = listen(server, V4)?;
+fn join(client: &Pod, listener: &TcpListener) -> io::Result<[TcpStream; 2]> {
     let socket = client.socket(Domain::IPV4, Type::STREAM, None)?;
-    socket.connect_timeout(&server.port(V4, PORT).into(), SETTLE)?;
+    socket.connect_timeout(&listener.local_addr()?.into(), SETTLE)?;
     let ends = [socket.into(), listener.accept()?.0];
     for end in &ends {
         end.set_nodelay(true)?;
