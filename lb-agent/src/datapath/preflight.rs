@@ -5,8 +5,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, fstatfs};
+
+use super::sys;
 
 const CAP_NET_ADMIN: u32 = 12;
 const CAP_SYS_ADMIN: u32 = 21;
@@ -37,7 +39,17 @@ pub fn check_privileges() -> Result<()> {
         "missing privileges: {}; run as root, or grant these capabilities",
         missing.join(", ")
     );
-    Ok(())
+    check_bpf_call()
+}
+
+/// Asks for a pin that cannot exist, to tell a call that fails from one that is never made.
+fn check_bpf_call() -> Result<()> {
+    match sys::open_pin(Path::new("")) {
+        Err(error) if matches!(error.raw_os_error(), Some(libc::ENOSYS | libc::EPERM)) => bail!(
+            "cannot use the bpf system call: {error}; Holdfast needs a kernel with CONFIG_BPF_SYSCALL, and a seccomp profile that allows it"
+        ),
+        _ => Ok(()),
+    }
 }
 
 pub struct Cgroup {

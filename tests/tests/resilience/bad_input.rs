@@ -138,6 +138,44 @@ fn a_missing_privilege_is_named() {
 }
 
 #[test]
+fn a_kernel_without_bpf_is_named() {
+    let w = World::without_agent(from_files());
+    let mut agent = own_agent(&w, &[]);
+    // SAFETY: the closure makes one system call and does not allocate.
+    unsafe { agent.pre_exec(lose_the_bpf_call) };
+    assert_refused(&mut agent, &["not implemented", "CONFIG_BPF_SYSCALL"]);
+    assert_nothing_is_attached(&w);
+}
+
+/// Has `bpf` fail in this process as it does on a kernel that was built without it.
+fn lose_the_bpf_call() -> std::io::Result<()> {
+    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
+
+    let step = |code: u32, jf, k| libc::sock_filter {
+        code: code as u16,
+        jt: 0,
+        jf,
+        k,
+    };
+    let mut filter = [
+        // The call's number comes first in what a filter sees.
+        step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
+        step(BPF_JMP | BPF_JEQ, 1, libc::SYS_bpf as u32),
+        step(BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32),
+        step(BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
+    ];
+    let program = libc::sock_fprog {
+        len: filter.len() as u16,
+        filter: filter.as_mut_ptr(),
+    };
+    // SAFETY: `program` and its filter outlive the call, which copies them.
+    Errno::result(unsafe {
+        libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program)
+    })?;
+    Ok(())
+}
+
+#[test]
 fn a_second_agent_leaves_the_first_alone() {
     let w = World::start(from_files(), &[]);
     let (before, traffic) = (w.programs(), w.traffic());

@@ -118,10 +118,9 @@ impl Follower {
                     servers[position.map_or(0, |position| (position + 1) % servers.len())].clone();
             }
             // Every apiserver gets a quick try before the waits begin to grow.
-            let rounds = (failures / servers.len()).min(16);
-            let wait = MIN_BACKOFF.saturating_mul(1 << rounds).min(MAX_BACKOFF);
+            let wait = backoff(failures / servers.len());
             let asked = refusal.and_then(ApiError::retry_after).unwrap_or_default();
-            tokio::time::sleep(asked + wait.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+            tokio::time::sleep(asked + wait).await;
         }
     }
 
@@ -190,6 +189,14 @@ impl Follower {
     }
 }
 
+/// Jittered, since every agent loses an apiserver at the same moment.
+fn backoff(rounds: usize) -> Duration {
+    let longest = MIN_BACKOFF.saturating_mul(1 << rounds.min(16));
+    longest
+        .min(MAX_BACKOFF)
+        .mul_f64(0.5 + fastrand::f64() / 2.0)
+}
+
 async fn recount_nodes(connection: &Connection, sink: &Sink) -> Result<Infallible> {
     loop {
         tokio::time::sleep(NODE_COUNT_INTERVAL).await;
@@ -238,5 +245,20 @@ impl Sink {
             self.changes.send(change).await?;
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn waits_double_up_to_a_limit_and_spread_over_their_upper_half() {
+        fastrand::seed(1);
+        for (rounds, longest) in [(0, 200), (1, 400), (5, 6400), (6, 8000), (usize::MAX, 8000)] {
+            let percent = |_| backoff(rounds).as_millis() * 100 / longest;
+            let waits: BTreeSet<_> = (0..1000).map(percent).collect();
+            assert_eq!(waits, (50..100).collect(), "after {rounds} rounds");
+        }
     }
 }
