@@ -2,15 +2,16 @@
 //!
 //! - *Start to serving* and *resident memory* are as in `scale`, at 10,000 and 100,000 Services.
 //! - *One change*: the CPU time of the agent from writing a Service's new endpoint until that
-//!   answers, which leaves out the wait for the file to be noticed.
+//!   answers, which leaves out the wait for the file to be noticed. The changes come after the first
+//!   snapshot is saved, and the median leaves out the later ones, which are paced by their cost.
 //! - *Rolling update*: one Service of 500 or 5,000 endpoints has its slices of 100 replaced one
 //!   after the other, each once the last is in the maps. The figure is the CPU time of the agent.
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::net::SocketAddr;
 use std::ops::Range;
-use std::time::Instant;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
 
 use lb_tests::Family::V4;
 use lb_tests::Protocol::Tcp;
@@ -27,6 +28,8 @@ use crate::{Options, catalogue, crowd};
 const FACTOR: usize = 10;
 /// A cost that does not grow still varies, and suffers from colder caches.
 const FLAT: f64 = 2.0;
+/// Longer than a snapshot takes, so that one spoils at most one sample.
+const CHANGE_GAP: Duration = Duration::from_millis(300);
 const SERVICES_A_FILE: usize = 1000;
 const ENDPOINTS_A_SLICE: usize = 100;
 
@@ -94,8 +97,12 @@ fn cluster(services: usize, runs: usize) -> [f64; 3] {
     let serving = serving_after(start, client, &crowd::sample(services));
     node.wait_for_proxy();
 
+    let snapshot = node.agent().state_dir().join("snapshot");
+    eventually("the snapshot is saved", SETTLE, || snapshot.exists());
+
     let spent = || cpu_time(&node.proxy());
     let changes = (0..runs).map(|backend| {
+        thread::sleep(CHANGE_GAP);
         let (before, name) = (spent(), Farm::addresses(backend).v4.to_string());
         lab.apply(&moving.slices([farm.endpoint(backend)]).manifests()[0]);
         await_answer(client, moving.cluster_ip(V4, 80), |server| server == name);
