@@ -83,7 +83,7 @@ impl Figure {
     /// A value in this figure's unit, to three digits.
     pub fn show(&self, value: f64) -> String {
         let decimals = match value.abs() {
-            NEVER => return "never".to_owned(),
+            NEVER => return "no recovery".to_owned(),
             size if size >= 100.0 || size.fract() == 0.0 => 0,
             10.0.. => 1,
             _ => 2,

@@ -17,7 +17,7 @@
 //!   The 100 backends have no traffic; 50 are TCP, 25 plain UDP, and 25 have never passed a probe.
 //! - *Serving again*: the time from the return to the start of the first attempt that it answered.
 //!
-//! The outage is watched for 4 s. *Never* means that attempts still failed in its last half second,
+//! The outage is watched for 4 s. *No recovery* means that attempts failed in its last half second,
 //! or that the backends were still programmed at its end.
 
 mod caller;
