@@ -251,10 +251,10 @@ fn a_file_past_the_size_limit_is_refused_unread() {
 #[test]
 fn a_miswritten_kind_or_node_name_is_pointed_out() {
     let warning = |manifests: String| text(&plan(manifests, "json").stderr).to_owned();
-    assert!(
-        warning(SHOP.replacen("kind: Service", "kind: service", 1))
-            .contains(":12: ignoring the kind \"service\"")
-    );
+    for kind in ["service", "Service.", "Ｓｅｒｖｉｃｅ"] {
+        let said = warning(SHOP.replacen("kind: Service", &format!("kind: {kind}"), 1));
+        assert!(said.contains(":12: ignoring the kind \""), "{kind}: {said}");
+    }
     assert!(
         warning(SHOP.replacen("name: worker-1", "name: worker1", 1))
             .contains("none named worker-1")

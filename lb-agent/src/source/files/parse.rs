@@ -90,10 +90,7 @@ impl Item {
             ("Service", None | Some("")) => Kind::Service,
             ("Node", None | Some("")) => Kind::Node,
             ("EndpointSlice", None | Some("discovery.k8s.io")) => Kind::EndpointSlice,
-            (_, None | Some("" | "discovery.k8s.io"))
-                if ["service", "node", "endpointslice"]
-                    .contains(&kind.trim().to_lowercase().as_str()) =>
-            {
+            (_, None | Some("" | "discovery.k8s.io")) if is_miswritten(kind) => {
                 return Self::Mistaken(printable(kind));
             }
             _ => return Self::Foreign,
@@ -108,6 +105,12 @@ impl Item {
             Box::new(kind.convert(object, || identity)),
         )
     }
+}
+
+/// One of ours in the wrong case, or what cannot be a kind at all.
+fn is_miswritten(kind: &str) -> bool {
+    ["service", "node", "endpointslice"].contains(&kind.to_lowercase().as_str())
+        || !kind.chars().all(|letter| letter.is_ascii_alphanumeric())
 }
 
 pub fn file(path: &Path, warn: &mut dyn FnMut(&str)) -> Result<Vec<Entry>> {
