@@ -3,11 +3,13 @@
 //! They get their own root, cgroups, processes and host name, and can write no setting of the real
 //! machine. When this program ends, so does everything that they started.
 
+use std::convert::Infallible;
 use std::os::unix::fs::symlink;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{self, Command};
-use std::{env, fs};
+use std::process::{self, Command, ExitCode};
+use std::time::Duration;
+use std::{env, fs, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Parser;
@@ -20,6 +22,8 @@ use nix::unistd::pivot_root;
 
 const NONE: Option<&str> = None;
 const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
+const RESTART_GAP: Duration = Duration::from_millis(250);
+const MAX_RESTARTS: usize = 40;
 
 /// The kubelet insists on these values. It is shown plain files that hold them.
 const KERNEL_SETTINGS: [(&str, &str); 6] = [
@@ -55,18 +59,21 @@ struct Machine {
     daemon: Vec<String>,
 }
 
-fn main() -> Result<()> {
+fn main() -> ExitCode {
     let machine = Machine::parse();
-    if process::id() == 1 {
+    let Err(error) = if process::id() == 1 {
         machine.init()
     } else {
         machine.power_on()
-    }
+    };
+    // Without a backtrace, which would push the cause out of the end of the log.
+    eprintln!("{error:#}");
+    ExitCode::FAILURE
 }
 
 impl Machine {
     /// Runs this program again as the first process of new namespaces.
-    fn power_on(&self) -> Result<()> {
+    fn power_on(&self) -> Result<Infallible> {
         self.cgroup_root.iter().try_for_each(|root| join(root))?;
         let cgroups = fs::read_to_string("/proc/self/cgroup")?;
         ensure!(
@@ -85,7 +92,7 @@ impl Machine {
         )
     }
 
-    fn init(&self) -> Result<()> {
+    fn init(&self) -> Result<Infallible> {
         unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWUTS | CloneFlags::CLONE_NEWIPC)?;
         mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE)?;
         fs::write("/proc/sys/kernel/hostname", &self.hostname)?;
@@ -100,7 +107,12 @@ impl Machine {
         umount2(".", MntFlags::MNT_DETACH)?;
         env::set_current_dir("/")?;
         mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_SHARED, NONE)?;
+        self.supervise()
+    }
 
+    /// Does a service manager's part. The kubelet counts on one: it exits if containerd is not yet
+    /// serving, which after a reboot takes a while.
+    fn supervise(&self) -> Result<Infallible> {
         let start = |line: &String| {
             let mut words = line.split(' ');
             let mut command = Command::new(words.next().unwrap_or_default());
@@ -109,11 +121,20 @@ impl Machine {
                 .env("PATH", "/opt/bin:/usr/sbin:/usr/bin");
             Ok(command.args(words).spawn().context(line.clone())?.id())
         };
-        let daemons = self.daemon.iter().map(start).collect::<Result<Vec<_>>>()?;
+        let mut daemons = self.daemon.iter().map(start).collect::<Result<Vec<_>>>()?;
+        let mut restarts = 0;
         loop {
             let status = wait()?;
             let pid = status.pid().map_or(0, |pid| pid.as_raw().cast_unsigned());
-            ensure!(!daemons.contains(&pid), "a daemon ended: {status:?}");
+            let Some(ended) = daemons.iter().position(|daemon| *daemon == pid) else {
+                continue;
+            };
+            let line = &self.daemon[ended];
+            eprintln!("{line} ended: {status:?}");
+            restarts += 1;
+            ensure!(restarts <= MAX_RESTARTS, "the daemons keep ending");
+            thread::sleep(RESTART_GAP);
+            daemons[ended] = start(line)?;
         }
     }
 
