@@ -2,13 +2,14 @@
 
 use std::time::{Duration, Instant};
 
+use nix::time::ClockId;
 use prometheus_client::metrics::counter::Counter;
 use tokio::task::JoinSet;
 
 use super::Agent;
 use crate::source::snapshot::{Snapshot, Store};
 
-/// The least gap between saves, and the gap as a multiple of the time that the last took to encode.
+/// The least gap between saves, and the gap as a multiple of the CPU time that the last took.
 type Pace = (Duration, u32);
 
 /// For Services and verdicts.
@@ -23,7 +24,7 @@ pub struct Saver {
     unsaved: Option<Pace>,
     health_version: u64,
     saved_at: Instant,
-    encoding_took: Duration,
+    last_cost: Duration,
     writing: JoinSet<anyhow::Result<Duration>>,
     error: Option<String>,
     errors: Counter,
@@ -36,7 +37,7 @@ impl Saver {
             unsaved: None,
             health_version: 0,
             saved_at: Instant::now(),
-            encoding_took: Duration::ZERO,
+            last_cost: Duration::ZERO,
             writing: JoinSet::new(),
             error: None,
             errors,
@@ -54,7 +55,7 @@ impl Saver {
         } else {
             least
         };
-        Some(self.saved_at + least.max(self.encoding_took * factor))
+        Some(self.saved_at + least.max(self.last_cost * factor))
     }
 
     pub fn is_due(&mut self, health_version: u64) -> bool {
@@ -82,7 +83,7 @@ impl Saver {
         };
         let error = match result.unwrap_or_else(|panic| Err(panic.into())) {
             Ok(took) => {
-                self.encoding_took = took;
+                self.last_cost = took;
                 None
             }
             Err(error) => Some(format!("{error:#}")),
@@ -121,6 +122,12 @@ impl Agent {
             self.switched_mode,
         );
         let store = saver.store.clone();
-        saver.writing.spawn_blocking(move || store.write(&snapshot));
+        saver.writing.spawn_blocking(move || {
+            // Not the time that passes: a disk that stalls once must not put off the next save.
+            let cpu_time = || ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from);
+            let before = cpu_time()?;
+            store.write(&snapshot)?;
+            Ok(cpu_time()? - before)
+        });
     }
 }

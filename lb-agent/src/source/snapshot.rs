@@ -9,7 +9,7 @@ use std::{
     os::unix::fs::{FileExt, OpenOptionsExt},
     path::{Path, PathBuf},
     sync::Arc,
-    time::{Duration, Instant, SystemTime, UNIX_EPOCH},
+    time::{SystemTime, UNIX_EPOCH},
 };
 
 use anyhow::{Context, Result, bail, ensure};
@@ -211,24 +211,20 @@ impl Store {
         Ok(Some(snapshot))
     }
 
-    /// Replaces the snapshot in one step. Blocks until the disk has it, and returns how long the
-    /// encoding took.
-    pub fn write(&self, snapshot: &Snapshot) -> Result<Duration> {
+    /// Replaces the snapshot in one step. Blocks until the disk has it.
+    pub fn write(&self, snapshot: &Snapshot) -> Result<()> {
         let draft = self.folder.join(DRAFT);
-        let write = || -> io::Result<_> {
+        let write = || {
             let file = File::options()
                 .write(true)
                 .create(true)
                 .truncate(true)
                 .mode(0o600)
                 .open(&draft)?;
-            let started = Instant::now();
             snapshot.encode(&file)?;
-            let took = started.elapsed();
             file.sync_all()?;
             fs::rename(&draft, self.folder.join(FILE))?;
-            File::open(&self.folder)?.sync_all()?;
-            Ok(took)
+            File::open(&self.folder)?.sync_all()
         };
         write()
             .inspect_err(|_| _ = fs::remove_file(&draft))
