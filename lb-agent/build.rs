@@ -114,8 +114,9 @@ fn bpf_linker() -> Result<PathBuf> {
     let linker = root.join("bin/bpf-linker");
     if !linker.exists() {
         let package = format!("bpf-linker@{BPF_LINKER_VERSION}");
+        // LLVM does the work, so optimising the linker itself would only delay the first build.
         let status = cargo()
-            .args(["install", &package, "--locked", "--root"])
+            .args(["install", &package, "--locked", "--debug", "--root"])
             .arg(&root)
             .status()?;
         ensure!(
