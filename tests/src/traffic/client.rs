@@ -1,5 +1,6 @@
 //! Clients: one question, or a connection that stays open.
 
+use std::fs::File;
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::thread;
@@ -152,7 +153,8 @@ impl Connection {
     /// Sends random bytes, as one datagram if this is UDP, and checks that they all come back.
     pub fn echo(&self, length: usize) -> Result<(), Failure> {
         let mut sent = vec![0; length];
-        fastrand::fill(&mut sent);
+        // For megabytes, the kernel is far quicker than a generator in this unoptimised crate.
+        File::open("/dev/urandom")?.read_exact(&mut sent)?;
         let received = match self.protocol {
             Protocol::Udp => self.send(&sent).and_then(|()| self.receive())?,
             Protocol::Tcp => thread::scope(|scope| {
