@@ -9,12 +9,10 @@ mod entry;
 #[cfg(test)]
 mod tests;
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    fmt, io,
-};
+use std::{collections::BTreeMap, fmt, io};
 
 use anyhow::Result;
+use foldhash::{HashMap, HashSet};
 use lb_common::{Audience, Backend, Frontend as Value, FrontendKey, MemberKey, SlotKey};
 
 use self::entry::{Entry, RangeKey};
@@ -38,7 +36,6 @@ struct Usage {
     backends: usize,
     /// They count against the room for backends, so that `lb_members` never needs more.
     lingering: usize,
-
     sources: usize,
 }
 
@@ -299,46 +296,36 @@ impl Usage {
     fn add(&mut self, entry: &Entry) {
         self.backends += entry.slots.len();
         self.lingering += entry.lingering.len();
-
         self.sources += entry.ranges.len();
     }
 
     fn subtract(&mut self, entry: &Entry) {
         self.backends -= entry.slots.len();
         self.lingering -= entry.lingering.len();
-
         self.sources -= entry.ranges.len();
     }
 }
 
-/// Lays out at most `room` of the sorted backends `wanted`, moving as few as possible from their
-/// `old` slots: newcomers fill the holes, and failing those the last slots do.
+/// Lays out at most `room` of the backends `wanted`, moving as few as possible from their `old`
+/// slots: newcomers fill the holes, and failing those the last slots do.
 fn arrange(old: &[Backend], wanted: &[Backend], room: usize) -> Box<[Backend]> {
-    let mut placed = vec![false; wanted.len()];
+    let mut unplaced: HashSet<_> = wanted.iter().collect();
     // `None` for a hole. A crash in mid-move can leave a backend in two slots.
-    let mut claim = |backend: &Backend| {
-        wanted
-            .binary_search(backend)
-            .ok()
-            .filter(|&index| !std::mem::replace(&mut placed[index], true))
-    };
     let mut slots: Vec<_> = old
         .iter()
-        .map(|backend| claim(backend).map(|_| *backend))
+        .map(|backend| unplaced.take(backend).copied())
         .collect();
     let kept = slots.iter().flatten().count();
     let count = wanted.len().min(room);
 
-    let newcomers = wanted
-        .iter()
-        .zip(&placed)
-        .filter(|(_, placed)| !**placed)
-        .map(|(backend, _)| *backend);
+    let mut newcomers: Vec<_> = unplaced.into_iter().copied().collect();
+    newcomers.sort_unstable();
+    newcomers.truncate(count.saturating_sub(kept));
     let displaced = slots
         .split_off(count.min(slots.len()))
         .into_iter()
         .flatten();
-    let mut fillers = displaced.chain(newcomers.take(count.saturating_sub(kept)));
+    let mut fillers = displaced.chain(newcomers);
     slots.resize(count, None);
     slots
         .into_iter()
