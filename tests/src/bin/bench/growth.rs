@@ -5,7 +5,8 @@
 //!   answers, which leaves out the wait for the file to be noticed. The changes come after the first
 //!   snapshot is saved, and the median leaves out the later ones, which are paced by their cost.
 //! - *Rolling update*: one Service of 500 or 5,000 endpoints has its slices of 100 replaced one
-//!   after the other, each once the last is in the maps. The figure is the CPU time of the agent.
+//!   after the other, each once the last is in the maps. The figure is the CPU time of the agent,
+//!   as the median of runs in which the two sizes take turns.
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
@@ -44,11 +45,16 @@ pub fn run(options: &Options) -> Vec<Figure> {
     let (services, endpoints) = options.size((10_000, 500), (200, 100));
     let sizes = |base| [base, FACTOR * base];
     let clusters = sizes(services).map(|count| on_own_thread(|| cluster(count, options.runs())));
-    let rolls = sizes(endpoints).map(|count| on_own_thread(|| roll(count)));
+    let rolls: Vec<_> = (0..options.runs())
+        .map(|_| sizes(endpoints).map(|count| on_own_thread(|| roll(count))))
+        .collect();
 
     let linear = FACTOR as f64;
     let of_cluster = |n: usize| (services, "Services", clusters.map(|figures| figures[n]));
-    let of_roll = |n: usize| (endpoints, "endpoints", rolls.map(|figures| figures[n]));
+    let of_roll = |n: usize| {
+        let medians = [0, 1].map(|size| median(rolls.iter().map(|round| round[size][n])));
+        (endpoints, "endpoints", medians)
+    };
     let rows = [
         ("start to serving", "s", of_cluster(0), linear),
         ("resident memory", "MiB", of_cluster(1), linear),
