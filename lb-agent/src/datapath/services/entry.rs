@@ -55,14 +55,12 @@ impl RangeKey {
 }
 
 impl Entry {
-    /// The frontend's entries for anyone and for inside, with their backends sorted.
+    /// The frontend's entries for anyone and for inside, with their slots yet to be arranged.
     pub fn of(frontend: &Frontend) -> (Self, Option<Self>) {
         let pooled = |pool: &Pool, value: Value| {
-            let [slots, lingering] = [&pool.backends, &pool.lingering].map(|backends| {
-                let mut encoded: Box<[_]> = backends.iter().map(encode::backend).collect();
-                encoded.sort_unstable();
-                encoded
-            });
+            let [slots, mut lingering] = [&pool.backends, &pool.lingering]
+                .map(|backends| backends.iter().map(encode::backend).collect::<Box<[_]>>());
+            lingering.sort_unstable();
             let value = Value {
                 backends: slots.len() as u32,
                 drop_when_empty: pool.drop_when_empty.into(),
