@@ -22,7 +22,9 @@ use crate::farm::Farm;
 use crate::figure::Bound::AtMost;
 use crate::figure::Figure;
 use crate::maps::Slots;
-use crate::measure::{await_answer, cpu_time, median, memory, on_own_thread, serving_after};
+use crate::measure::{
+    await_answer, cpu_time, interleave, median, memory, on_own_thread, serving_after,
+};
 use crate::packet::TARGET_PORT;
 use crate::{Options, catalogue, crowd};
 
@@ -45,22 +47,28 @@ pub fn run(options: &Options) -> Vec<Figure> {
     let (services, endpoints) = options.size((10_000, 500), (200, 100));
     let sizes = |base| [base, FACTOR * base];
     let clusters = sizes(services).map(|count| on_own_thread(|| cluster(count, options.runs())));
-    let rolls: Vec<_> = (0..options.runs())
-        .map(|_| sizes(endpoints).map(|count| on_own_thread(|| roll(count))))
-        .collect();
+    let mut memories = [Vec::new(), Vec::new()];
+    let roll_cpu = interleave(options.runs(), |size| {
+        let [cpu, memory] = on_own_thread(|| roll(sizes(endpoints)[size]));
+        memories[size].push(memory);
+        cpu
+    });
+    let roll_memory = memories.map(median);
 
     let linear = FACTOR as f64;
     let of_cluster = |n: usize| (services, "Services", clusters.map(|figures| figures[n]));
-    let of_roll = |n: usize| {
-        let medians = [0, 1].map(|size| median(rolls.iter().map(|round| round[size][n])));
-        (endpoints, "endpoints", medians)
-    };
+    let of_roll = |figures| (endpoints, "endpoints", figures);
     let rows = [
         ("start to serving", "s", of_cluster(0), linear),
         ("resident memory", "MiB", of_cluster(1), linear),
         ("CPU time of one change", "ms", of_cluster(2), FLAT),
-        ("CPU time of a rolling update", "ms", of_roll(0), linear),
-        ("resident memory", "MiB", of_roll(1), linear),
+        (
+            "CPU time of a rolling update",
+            "ms",
+            of_roll(roll_cpu),
+            linear,
+        ),
+        ("resident memory", "MiB", of_roll(roll_memory), linear),
     ];
     let figures = rows.map(|(name, unit, (base, things, [small, large]), most)| {
         let name = format!("{} {things}: {name}", FACTOR * base);
