@@ -49,7 +49,9 @@ pub fn run_this_executable() {
     files.write(&script, archive.path());
 
     let mut qemu = qemu()
-        .args(["-accel", "tcg", "-smp", "2", "-m", "2G", "-no-reboot"])
+        // With a thread for each CPU, QEMU 7.2 can hang a kernel that patches its own code.
+        .args(["-accel", "tcg,thread=single"])
+        .args(["-smp", "2", "-m", "2G", "-no-reboot"])
         .args([
             "-nodefaults",
             "-nic",
