@@ -7,10 +7,11 @@ use std::path::Path;
 use std::process::Command;
 use std::sync::{Arc, Mutex};
 
+use ipnet::IpNet;
 use socket2::{Domain, Socket, Type};
 
 use crate::system::{Cgroup, Daemon, Netns, SocketFactory, output_of};
-use crate::{Addresses, Family, Server};
+use crate::{Addresses, Family, SETTLE, Server, eventually};
 
 /// A cheap handle to a host. Servers and daemons started on it last as long as the host does.
 #[derive(Clone)]
@@ -120,6 +121,18 @@ impl Host {
     /// Runs `ip` commands, one a line.
     pub fn ip(&self, script: &str) {
         self.0.netns.batch("ip", script);
+    }
+
+    /// Gives `eth0` another address, which the host uses only when told to.
+    pub fn add_alias(&self, alias: IpNet) {
+        self.ip(&format!("address add {alias} dev eth0 preferred_lft 0"));
+        // Even without duplicate detection, an IPv6 address waits for a worker of the kernel's.
+        let address = alias.addr();
+        let version = if address.is_ipv6() { 6 } else { 4 };
+        let show_route = format!("ip -{version} route show table local {address}");
+        eventually(&format!("{address} is usable"), SETTLE, || {
+            !self.run(&show_route).is_empty()
+        });
     }
 
     /// Loads nftables rules.

@@ -125,10 +125,9 @@ impl World {
     /// Gives the outside host another pair of addresses, which it uses only when told to.
     pub fn outside_alias(&self) -> Addresses {
         let alias = OUTSIDE.host(self.outside_addresses.fetch_add(1, Relaxed));
-        let [v4, v6] = Family::BOTH.map(|family| OUTSIDE.on_link(alias, family));
-        self.outside().ip(&format!(
-            "address add {v4} dev eth0\naddress add {v6} dev eth0 preferred_lft 0"
-        ));
+        for family in Family::BOTH {
+            self.outside().add_alias(OUTSIDE.on_link(alias, family));
+        }
         alias
     }
 

@@ -94,10 +94,7 @@ fn node_ports_follow_the_nodes_address(w: &World) {
     let at = |addresses| w.call(w.outside(), Target(addresses, service.node_port(PORT)));
     let (old, new) = (w.here().addresses(), NODES.host(101));
     for family in Family::BOTH {
-        w.here().ip(&format!(
-            "address add {} dev eth0 preferred_lft 0",
-            NODES.on_link(new, family)
-        ));
+        w.here().add_alias(NODES.on_link(new, family));
     }
 
     for (from, to) in [(old, new), (new, old)] {

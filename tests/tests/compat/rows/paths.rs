@@ -265,8 +265,7 @@ fn a_node_port_on_loopback(w: &World) {
 fn node_ports_are_on_the_primary_addresses_only(w: &World) {
     let (service, secondary) = (w.service("secondary").with_node_ports(), NODES.host(100));
     for address in secondary.both() {
-        w.here()
-            .ip(&format!("address add {address} dev eth0 preferred_lft 0"));
+        w.here().add_alias(address.into());
     }
     w.publish(&service, [&w.remote]);
     w.call(w.outside(), Target(secondary, service.node_port(PORT)))
