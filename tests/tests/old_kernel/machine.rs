@@ -15,6 +15,13 @@ use crate::initramfs::{Initramfs, find};
 const DEADLINE: &str = "10m";
 const PASSED: &str = "the guest's tests passed";
 
+/// TC and XDP run with soft interrupts off, but this kernel's `BPF_PROG_TEST_RUN` leaves them on. A
+/// packet that a timer sends, such as a neighbour solicitation, would overwrite the per-CPU memory
+/// of the run that it interrupts. `threadirqs` moves timers to a thread, and `preempt=none` has
+/// that thread wait.
+const KERNEL_ARGUMENTS: &str =
+    "console=ttyS0 quiet panic=-1 mitigations=off threadirqs preempt=none";
+
 /// What the lab and the agent use.
 const MODULES: [&str; 11] = [
     "veth",
@@ -61,7 +68,7 @@ pub fn run_this_executable() {
             "-serial",
             "stdio",
         ])
-        .args(["-append", "console=ttyS0 quiet panic=-1 mitigations=off"])
+        .args(["-append", KERNEL_ARGUMENTS])
         .arg("-kernel")
         .arg(find(&kernel, "vmlinuz-").expect("a kernel"))
         .arg("-initrd")
