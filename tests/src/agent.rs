@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::system::{agent_binary, lab_path, output_of};
-use crate::{Node, SETTLE, eventually};
+use crate::{Node, Pod, SETTLE, eventually};
 
 /// Holdfast's files, maps and commands on one node.
 #[derive(Clone, Copy)]
@@ -88,11 +88,16 @@ impl<'a> Agent<'a> {
             .collect()
     }
 
-    /// Whether both directions of an interface are hooked. Ingress is attached last.
-    pub(crate) fn is_attached(self, ifindex: u32) -> bool {
-        self.bpffs()
-            .join(format!("link_ingress_{ifindex}"))
-            .exists()
+    /// Whether both directions of a pod's device are hooked. Ingress is attached last.
+    pub(crate) fn is_attached(self, pod: &Pod) -> bool {
+        let has_pin = |name| {
+            self.bpffs()
+                .join(format!("{name}_{}", pod.ifindex()))
+                .exists()
+        };
+        let filters = format!("tc filter show dev {} ingress", pod.device());
+        has_pin("link_ingress")
+            || has_pin("clsact_filters") && self.0.run(&filters).contains("lb_ingress")
     }
 
     /// Its verdicts and the contents of its backend map, one entry a line. Never panics.

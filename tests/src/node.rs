@@ -143,7 +143,7 @@ impl Node {
 
         if self.runs_holdfast() && self.proxy().is_running() {
             eventually("the agent attaches to a new pod", SETTLE, || {
-                self.agent().is_attached(ifindex)
+                self.agent().is_attached(&pod)
             });
         }
         self.wait_until_reachable(&pod);

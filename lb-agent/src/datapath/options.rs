@@ -60,7 +60,7 @@ pub struct Options {
     #[arg(long, env = "HOLDFAST_SERVICE_METRICS")]
     pub service_metrics: bool,
 
-    /// How to attach to TC
+    /// How to attach to TC. A device that is attached already stays as it is
     #[arg(
         long,
         env = "HOLDFAST_TC_ATTACH",

@@ -1,12 +1,14 @@
 //! Crashes, upgrades and rollbacks.
 
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use aya::maps::MapInfo;
 use lb_tests::network::{OUTSIDE, PODS};
-use lb_tests::{Endpoint, Family, Protocol, SETTLE, Service, eventually};
-use serde_json::json;
+use lb_tests::{Endpoint, Family, Host, Load, Protocol, SETTLE, Service, eventually};
+use serde_json::{Value, json};
 
 use crate::bad_input::{assert_refused, own_agent};
 use crate::seeded;
@@ -73,10 +75,7 @@ fn upgrades_and_rollbacks_fail_no_connection_and_leak_nothing() {
             500,
         ),
         (&["--xdp=generic", "--max-backends=400000"], 400_000),
-        (
-            &["--xdp=generic", "--tc-attach=clsact", "--max-backends=500"],
-            500,
-        ),
+        (&["--xdp=generic", "--max-backends=500"], 500),
         (&[], default_capacity),
     ];
     for (flags, backends) in builds {
@@ -101,7 +100,55 @@ fn upgrades_and_rollbacks_fail_no_connection_and_leak_nothing() {
     }
     traffic.finish();
     w.wait_for_inventory(&before);
-    assert!(!w.here().run("tc qdisc show").contains("clsact"));
+}
+
+#[test]
+fn a_change_of_tc_attach_waits_for_new_devices_and_breaks_no_connection() {
+    let w = World::start(from_files(), &[]);
+    let modes = || -> BTreeMap<String, String> {
+        let status: Value = w.here().agent().json("status");
+        let interfaces = status["interfaces"].as_array().unwrap().iter();
+        interfaces
+            .map(|interface| ["name", "tc"].map(|key| interface[key].as_str().unwrap().to_owned()))
+            .map(Into::into)
+            .collect()
+    };
+    assert!(modes().values().all(|mode| mode == "tcx"));
+
+    let (mut paths, mut pods) = (w.paths(&w.web), Vec::new());
+    for (flag, mode) in [("clsact", "clsact"), ("auto", "tcx")] {
+        let (before, old_programs) = (modes(), w.programs());
+        let load = overlapping_connections(paths.clone());
+        w.restart_agent(&[&format!("--tc-attach={flag}")]);
+        let timeline = load.stop();
+        assert!(!timeline.attempts().is_empty());
+        assert!(timeline.failures().is_empty(), "{:?}", timeline.failures());
+        assert_eq!(modes(), before);
+        w.wait_for_log(&["WARN", "--tc-attach has changed"]);
+        eventually("the old programs are gone", SETTLE, || {
+            w.programs().keys().all(|id| !old_programs.contains_key(id))
+        });
+
+        let pod = w.here().pod(flag);
+        eventually(&format!("a new pod has {mode}"), SETTLE, || {
+            modes()
+                .get(&pod.device())
+                .is_some_and(|found| found == mode)
+        });
+        paths.push((Host::clone(&pod), w.web.cluster_ip(Family::V4, PORT)));
+        pods.push(pod);
+    }
+}
+
+/// Some open at every moment of an agent's start, and are used again after its next step.
+fn overlapping_connections(paths: Vec<(Host, SocketAddr)>) -> Load {
+    Load::start(Duration::from_millis(2), move |number| {
+        let (host, to) = &paths[number % paths.len()];
+        let connection = host.dial(Protocol::Tcp, *to).connect()?;
+        connection.ask()?;
+        thread::sleep(Duration::from_millis(100));
+        Ok(connection.ask()?.server)
+    })
 }
 
 #[test]

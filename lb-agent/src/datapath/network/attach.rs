@@ -33,7 +33,7 @@ pub struct Attacher {
     ebpf: Ebpf,
     pins: Pins,
     netlink: Handle,
-    uses_tcx: bool,
+    prefers_tcx: bool,
     attached: BTreeMap<u32, Attachment>,
     /// Devices on which something has deleted a filter or a qdisc.
     suspects: BTreeSet<u32>,
@@ -41,6 +41,7 @@ pub struct Attacher {
 
 struct Attachment {
     device: Device,
+    uses_tcx: bool,
     /// Egress, then ingress. Empty under clsact.
     tc: Result<Vec<Link>, String>,
     xdp: Result<Option<Link>, String>,
@@ -69,12 +70,12 @@ pub fn has_tcx(ebpf: &Ebpf) -> Result<bool> {
 
 impl Attacher {
     pub fn new(ebpf: Ebpf, pins: Pins, options: &Options, netlink: Handle) -> Result<Self> {
-        let uses_tcx = has_tcx(&ebpf)? && options.tc_attach == TcAttach::Auto;
+        let prefers_tcx = has_tcx(&ebpf)? && options.tc_attach == TcAttach::Auto;
         Ok(Self {
             ebpf,
             pins,
             netlink,
-            uses_tcx,
+            prefers_tcx,
             attached: BTreeMap::new(),
             suspects: BTreeSet::new(),
         })
@@ -83,10 +84,22 @@ impl Attacher {
     /// Whether this agent or an earlier one has attached to the device.
     pub fn has(&self, index: u32) -> bool {
         self.attached.contains_key(&index)
-            || self
-                .pins
-                .has(&format!("{}egress_{index}", link::PIN_PREFIX))
+            || self.has_tcx_pin(index)
             || clsact::is_marked(index, &self.pins)
+    }
+
+    fn has_tcx_pin(&self, index: u32) -> bool {
+        self.pins
+            .has(&format!("{}egress_{index}", link::PIN_PREFIX))
+    }
+
+    /// A device stays as an earlier agent attached it. No change between TCX and clsact is atomic,
+    /// and a packet that met both, or neither, would break its connection.
+    async fn chooses_tcx(&self, index: u32) -> bool {
+        if clsact::is_marked(index, &self.pins) && clsact::is_intact(index, &self.netlink).await {
+            return false;
+        }
+        self.has_tcx_pin(index) || self.prefers_tcx
     }
 
     pub fn has_xdp(&self, index: u32) -> bool {
@@ -96,8 +109,7 @@ impl Attacher {
     }
 
     pub fn suspect(&mut self, devices: BTreeSet<u32>) {
-        self.suspects
-            .extend(devices.into_iter().filter(|_| !self.uses_tcx));
+        self.suspects.extend(devices);
     }
 
     pub async fn apply(&mut self, devices: &BTreeMap<u32, Device>) {
@@ -134,6 +146,10 @@ impl Attacher {
     async fn attach(&mut self, index: u32, device: Device) {
         let old = self.attached.remove(&index);
         let old_problem = old.as_ref().and_then(Attachment::problem);
+        let uses_tcx = match &old {
+            Some(old) => old.uses_tcx,
+            None => self.chooses_tcx(index).await,
+        };
         let (tc, xdp) = match old {
             Some(old) => (
                 old.tc.ok(),
@@ -143,7 +159,7 @@ impl Attacher {
         };
         let tc = match tc {
             Some(links) => Ok(links),
-            None => self.attach_tc(index, &device).await,
+            None => self.attach_tc(index, &device, uses_tcx).await,
         };
         let attachment = Attachment {
             tc: tc.map_err(|error| format!("{error:#}")),
@@ -151,6 +167,7 @@ impl Attacher {
                 .map_or_else(|| self.attach_xdp(index, &device), Ok)
                 .map_err(|error| format!("{error:#}")),
             device,
+            uses_tcx,
             tried_at: Instant::now(),
         };
         // A pod's device may be gone before we get to it, and its removal is then on its way.
@@ -168,7 +185,12 @@ impl Attacher {
         self.attached.insert(index, attachment);
     }
 
-    async fn attach_tc(&mut self, index: u32, device: &Device) -> Result<Vec<Link>> {
+    async fn attach_tc(
+        &mut self,
+        index: u32,
+        device: &Device,
+        uses_tcx: bool,
+    ) -> Result<Vec<Link>> {
         let programs = tc_programs(device);
         for name in programs {
             load_program(
@@ -178,7 +200,7 @@ impl Attacher {
                     .with_context(|| format!("there is no program {name}"))?,
             )?;
         }
-        if !self.uses_tcx {
+        if !uses_tcx {
             return clsact::attach(index, &mut self.ebpf, programs, &self.netlink, &self.pins)
                 .await
                 .map(|()| Vec::new());
@@ -264,11 +286,22 @@ impl Attacher {
             };
             if name.starts_with(link::PIN_PREFIX) && !in_use.contains(name.as_str()) {
                 link::remove(&name, &self.pins)?;
-            } else if self.uses_tcx || !self.attached.contains_key(&index) {
+            } else if self.attached.get(&index).is_none_or(|ours| ours.uses_tcx) {
                 clsact::detach(index, &self.netlink, &self.pins).await?;
             }
         }
         Ok(())
+    }
+
+    pub fn warn_of_kept_attachments(&self) {
+        let is_kept = |attachment: &&Attachment| attachment.uses_tcx != self.prefers_tcx;
+        let devices = self.attached.values().filter(is_kept).count();
+        if devices > 0 {
+            tracing::warn!(
+                devices,
+                "--tc-attach has changed; devices that were attached before stay as they are until a reboot or `lb-agent cleanup`"
+            );
+        }
     }
 
     pub async fn audit(&mut self) -> Repairs {
@@ -287,7 +320,7 @@ impl Attacher {
                     Err(error) => tracing::debug!("cannot repair {}: {error:#}", link.pin()),
                 }
             }
-            let uses_clsact = !self.uses_tcx && attachment.tc.is_ok();
+            let uses_clsact = !attachment.uses_tcx && attachment.tc.is_ok();
             let lost_filter = uses_clsact
                 && suspects.contains(&index)
                 && !clsact::is_intact(index, &self.netlink).await;
@@ -316,7 +349,7 @@ impl Attacher {
             index,
             role: attachment.device.role().to_owned(),
             tc: match attachment.tc {
-                Ok(_) if self.uses_tcx => "tcx",
+                Ok(_) if attachment.uses_tcx => "tcx",
                 Ok(_) => "clsact",
                 Err(_) => "failed",
             }

@@ -92,6 +92,7 @@ pub async fn spawn(
                 plan: Plan::default(),
             };
             task.apply().await;
+            task.attacher.warn_of_kept_attachments();
             // Whatever an earlier agent left for interfaces and addresses that are gone.
             task.attacher.sweep().await?;
             task.interfaces.audit()?;
