@@ -16,6 +16,8 @@ pub struct State {
     pub netns_cookie: u64,
     /// How many updates of the source the maps reflect. A snapshot with a lower count is stale.
     pub revision: u64,
+    /// How many of health's verdicts they reflect, to be compared in the same way.
+    pub verdicts: u64,
     /// Makes each node spread the same clients differently.
     pub seed: u32,
     /// Flows from outside to another node may bypass the stack.

@@ -148,6 +148,7 @@ impl Agent {
             }
             _ => return tracing::info!(services, "{backend} is {}: {evidence}", to.name()),
         }
+        self.datapath.set_verdicts(self.datapath.verdicts() + 1);
         self.router.touch_users_of(backend);
         self.saver.mark();
     }

@@ -4,6 +4,7 @@ mod admin;
 mod allocator;
 mod health;
 mod metrics;
+mod resume;
 mod saver;
 mod start;
 mod sync;

@@ -118,6 +118,7 @@ impl Agent {
             &self.cluster,
             &self.node.name,
             self.revision,
+            self.datapath.verdicts(),
             memory,
             self.switched_mode,
         );

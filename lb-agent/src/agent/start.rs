@@ -17,9 +17,9 @@ use tokio::{
 use super::{Agent, Inputs, SWEEP_INTERVAL, allocator, saver::Saver};
 use crate::{
     datapath::{self, Datapath, Network, Repairs},
-    health::{self, Clock, Memory, Mode, Monitor, prober},
-    model::{Change, Cluster, Node},
-    routing::{self, Evictions, NoEvictions, Router},
+    health::{self, Clock, Mode, Monitor, prober},
+    model::{Cluster, Node},
+    routing::Router,
     serve::{self, health::Readiness, metrics::Metrics, node_ports::HealthCheckPorts},
     source::{
         SharedStatus,
@@ -115,8 +115,8 @@ pub async fn run(config: Config) -> Result<()> {
     let prober = prober::spawn()?;
     let metrics = Metrics::default();
     let saved_revision = snapshot.as_ref().map(|snapshot| snapshot.revision);
-    let (memory, switched_mode) = snapshot
-        .map(|snapshot| (snapshot.health, snapshot.health_mode))
+    let (saved_verdicts, memory, switched_mode) = snapshot
+        .map(|snapshot| (snapshot.verdicts, snapshot.health, snapshot.health_mode))
         .unwrap_or_default();
     let mut agent = Agent {
         monitor: Monitor::new(config.health.clone(), node.name.clone()),
@@ -146,7 +146,7 @@ pub async fn run(config: Config) -> Result<()> {
         audit_error: None,
         flow_fill: Vec::new(),
     };
-    agent.resume(saved_revision, memory);
+    agent.resume(saved_revision, saved_verdicts, memory);
     agent.on_network(network.borrow().clone());
 
     let sweep = tokio::time::interval(SWEEP_INTERVAL);
@@ -163,87 +163,4 @@ pub async fn run(config: Config) -> Result<()> {
             interrupt,
         })
         .await
-}
-
-impl Agent {
-    /// Serves from the snapshot, which is in `cluster`, and from the pinned maps.
-    ///
-    /// The snapshot is saved a little after the maps change, so after a crash it may be behind.
-    /// Applying it then would bring back backends that the apiserver has removed. Wherever the two
-    /// differ the maps are believed, and their frontends adopted as they stand.
-    fn resume(&mut self, saved_revision: Option<u64>, memory: Memory) {
-        let is_current = saved_revision == Some(self.revision);
-        self.is_complete = is_current;
-        if !is_current {
-            self.drop_services_that_differ(&memory);
-        }
-        if let Some(mode) = self.switched_mode {
-            tracing::warn!(
-                "health is switched to {}, overriding --health; `lb-agent health reset` undoes that",
-                mode.name()
-            );
-        }
-        self.datapath.set_revision(self.revision);
-        self.datapath.set_retry(self.mode() == Mode::Enforce);
-        self.monitor.set_node_count(self.cluster.node_count());
-        self.monitor.recall_from(memory);
-        self.cluster
-            .services()
-            .for_each(|service| self.router.touch(&service.name));
-        self.reroute();
-
-        let unexplained: Vec<_> = self
-            .datapath
-            .frontends()
-            .filter(|frontend| self.router.owner(&frontend.address).is_none())
-            .collect();
-        let adopted = if is_current { 0 } else { unexplained.len() };
-        for frontend in unexplained {
-            if is_current {
-                self.datapath.withdraw(&frontend.address);
-            } else {
-                self.router.adopt(frontend);
-            }
-        }
-        self.reroute();
-        self.monitor.recall_from(Memory::default());
-        if is_current {
-            self.datapath.set_synced();
-        }
-        if self.datapath.is_synced() {
-            tracing::info!(
-                services = self.cluster.services().len(),
-                adopted_frontends = adopted,
-                "serving from saved state"
-            );
-        }
-        self.learn_apiservers();
-        allocator::release_free_memory();
-    }
-
-    fn drop_services_that_differ(&mut self, memory: &Memory) {
-        let health: &dyn Evictions = if self.mode() == Mode::Enforce {
-            memory
-        } else {
-            &NoEvictions
-        };
-        let differing = self.cluster.services().filter(|service| {
-            let routes = routing::route(
-                service,
-                self.cluster.slices(&service.name),
-                &self.node,
-                health,
-            );
-            !routes
-                .frontends
-                .iter()
-                .all(|frontend| self.datapath.holds(frontend))
-        });
-        for name in differing
-            .map(|service| service.name.clone())
-            .collect::<Vec<_>>()
-        {
-            self.cluster.apply(Change::Service(name, None), &mut |_| {});
-        }
-    }
 }

@@ -224,6 +224,15 @@ impl Datapath {
         self.state.edit(|state| state.revision = revision);
     }
 
+    pub fn verdicts(&self) -> u64 {
+        self.state.get().verdicts
+    }
+
+    /// Like [`Self::set_revision`], call it before the maps change.
+    pub fn set_verdicts(&self, verdicts: u64) {
+        self.state.edit(|state| state.verdicts = verdicts);
+    }
+
     /// Whether the maps have ever held a complete set of Services.
     pub fn is_synced(&self) -> bool {
         self.state.get().synced != 0

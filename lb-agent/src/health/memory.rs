@@ -1,13 +1,16 @@
 //! What health carries across a restart.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use serde::{Deserialize, Serialize};
 
 use super::{Cause, Moment};
 use crate::{
     model::{Backend, NodeName},
-    routing::{Eviction, Evictions},
+    routing::{Eviction, Evictions, Verdicts},
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -30,6 +33,21 @@ pub(super) struct SavedEviction {
 }
 
 impl Memory {
+    /// The evidence for these evictions is lost, so they expire unless it is found again.
+    pub fn amend(&mut self, verdicts: &Verdicts, readmit_after: Duration) {
+        let Verdicts { serving, evicted } = verdicts;
+        self.evicted
+            .retain(|saved| !serving.contains(&saved.backend) && !evicted.contains(&saved.backend));
+        self.evicted
+            .extend(evicted.iter().map(|&backend| SavedEviction {
+                backend,
+                cause: Cause::Unreachable,
+                confirmed: false,
+                readmit_in_seconds: readmit_after.as_secs() as u32 + 1,
+            }));
+        self.evicted.sort_by_key(|saved| saved.backend);
+    }
+
     pub(super) fn saved_eviction(&self, backend: &Backend) -> Option<&SavedEviction> {
         Some(
             &self.evicted[self

@@ -3,11 +3,13 @@
 mod candidates;
 mod claims;
 mod eviction;
+mod recovery;
 mod router;
 mod service;
 
 pub use claims::Conflict;
 pub use eviction::{Eviction, Evictions, NoEvictions};
+pub use recovery::{Verdicts, recover_verdicts};
 pub use router::{Router, Update};
 pub use service::{HealthCheck, endpoints_of, route};
 

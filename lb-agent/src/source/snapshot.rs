@@ -32,6 +32,8 @@ const WRITE_BUFFER: usize = 64 << 10;
 pub struct Snapshot {
     /// Compared with the one in the maps, to tell whether those are ahead.
     pub revision: u64,
+    /// The same for health.
+    pub verdicts: u64,
     pub node_name: String,
     pub node_count: usize,
     pub nodes: Vec<Node>,
@@ -48,11 +50,13 @@ impl Snapshot {
         cluster: &Cluster,
         node_name: &str,
         revision: u64,
+        verdicts: u64,
         health: Memory,
         health_mode: Option<Mode>,
     ) -> Self {
         Self {
             revision,
+            verdicts,
             node_name: node_name.to_owned(),
             node_count: cluster.node_count(),
             nodes: cluster.nodes().cloned().collect(),
@@ -353,7 +357,7 @@ mod tests {
                 let (mut cluster, mut router) = (Cluster::default(), crate::routing::Router::default());
                 snapshot.take_changes().for_each(|change| cluster.apply(change, &mut |service| router.touch(service)));
                 while router.poll(&cluster, &Node::named("worker-1"), &snapshot.health).is_some() {}
-                let again = Snapshot::of(&cluster, "worker-1", 1, snapshot.health, None);
+                let again = Snapshot::of(&cluster, "worker-1", 1, 1, snapshot.health, None);
                 prop_assert!(decode_body(&serde_json::to_vec(&again).unwrap()).is_ok());
             }
         }

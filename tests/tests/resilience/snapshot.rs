@@ -50,6 +50,32 @@ fn a_restart_without_the_apiserver_keeps_evictions_and_finds_new_deaths() {
     w.wait_for_backends(&w.web, &[w.backends[0].clone(), w.backends[2].clone()]);
 }
 
+/// Does `work`, and then leaves things as a crash does that comes before the next save.
+fn crash_unsaved(w: &World, work: impl FnOnce()) {
+    w.restart_agent(&[]);
+    let saved = fs::read(snapshot(w)).unwrap();
+    work();
+    w.here().proxy().kill();
+    fs::write(snapshot(w), saved).unwrap();
+}
+
+#[test]
+fn a_crash_keeps_verdicts_that_were_not_saved_yet() {
+    let w = after_a_death_and_an_outage();
+    let survivors = [w.backends[0].clone(), w.backends[2].clone()];
+    crash_unsaved(&w, || {
+        w.servers[1].stop();
+        w.backends[2].serve(TARGET);
+        w.wait_for_backends(&w.web, &survivors);
+    });
+    w.start_agent(&[NEVER_EVICT[0], "--probe-rise=100"]);
+    assert_eq!(w.has_backends(&w.web, &survivors), Ok(()));
+
+    w.restart_agent(&[]);
+    w.backends[1].serve(TARGET);
+    w.wait_for_backends(&w.web, &w.backends);
+}
+
 #[test]
 fn a_reboot_without_the_apiserver_serves_from_the_snapshot() {
     let w = after_a_death_and_an_outage();
