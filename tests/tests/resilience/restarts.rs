@@ -19,19 +19,22 @@ fn fifty_kills_while_endpoints_change_fail_no_connection_and_leak_nothing() {
     let w = World::without_agent(from_files());
     let started = Instant::now();
     w.start_agent(&[]);
-    let start_up = started.elapsed();
+    let mut start_up = started.elapsed();
     let (before, traffic, agent) = (w.inventory(), w.traffic(), w.here().proxy());
 
     let mut rng = seeded();
     for round in 0..50 {
         agent.kill();
+        let started = Instant::now();
         agent.start();
         // A start verifies for a long time and then does much at once, so aim late as often as not.
         let share = match round % 4 {
             0 => rng.f64() * 0.8,
             1 | 2 => 0.8 + rng.f64() * 0.3,
             _ => {
+                // Other tests come and go, so the time that a start takes is measured anew.
                 w.here().wait_for_proxy();
+                start_up = started.elapsed();
                 0.0
             }
         };
