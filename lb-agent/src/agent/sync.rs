@@ -184,12 +184,7 @@ impl Agent {
         } else if self.overflows.remove(&address).is_some() {
             tracing::info!("Service {service}: {address} fits the maps again");
         }
-        if !frontend
-            .inside
-            .iter()
-            .chain([&frontend.pool])
-            .any(|pool| pool.fail_open)
-        {
+        if !frontend.pools().any(|pool| pool.fail_open) {
             self.failing_open.remove(&address);
         } else if self.failing_open.insert(address) {
             tracing::warn!(

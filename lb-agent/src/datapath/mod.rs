@@ -136,11 +136,7 @@ impl Datapath {
             self.changed_udp.insert(frontend.address);
         }
         if overflow.is_some() || self.traffic.has_waiting() {
-            let backends = frontend
-                .inside
-                .iter()
-                .chain([&frontend.pool])
-                .flat_map(|pool| &pool.backends);
+            let backends = frontend.pools().flat_map(|pool| &pool.backends);
             self.traffic.make_room(
                 backends,
                 &self.services.in_slots(&frontend.address).collect(),

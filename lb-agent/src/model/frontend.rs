@@ -18,6 +18,12 @@ pub struct Frontend {
     pub inside: Option<Pool>,
 }
 
+impl Frontend {
+    pub fn pools(&self) -> impl Iterator<Item = &Pool> {
+        [&self.pool].into_iter().chain(&self.inside)
+    }
+}
+
 /// In order of precedence, should two Services claim one address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum FrontendKind {

@@ -46,8 +46,12 @@ fn compare(
         let routes = route(service, cluster.slices(&service.name), node, health);
         let own: BTreeSet<_> = routes.backends.iter().map(|(backend, _)| backend).collect();
         for wanted in &routes.frontends {
-            let held = held.get(&wanted.address).into_iter().flat_map(pools);
-            for (held, wanted) in held.zip(pools(wanted)) {
+            let held = held
+                .get(&wanted.address)
+                .into_iter()
+                .flat_map(Frontend::pools);
+            for (held, wanted) in held.zip(wanted.pools()) {
+                let (held, wanted) = (&held.backends, &wanted.backends);
                 // Health never empties a pool, and another Service may have won the address.
                 if held != wanted
                     && !held.is_empty()
@@ -61,11 +65,6 @@ fn compare(
         }
     }
     verdicts
-}
-
-fn pools(frontend: &Frontend) -> impl Iterator<Item = &Vec<Backend>> {
-    let pools = [&frontend.pool].into_iter().chain(&frontend.inside);
-    pools.map(|pool| &pool.backends)
 }
 
 struct Amended<'a>(&'a dyn Evictions, &'a Verdicts);

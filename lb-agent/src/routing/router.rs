@@ -350,9 +350,7 @@ fn route_adopted(frontend: &Frontend, health: &dyn Evictions) -> Routes {
         )
     };
     let all: BTreeSet<_> = frontend
-        .inside
-        .iter()
-        .chain([&frontend.pool])
+        .pools()
         .flat_map(|pool| pool.backends.iter().chain(&pool.lingering))
         .collect();
     Routes {
