@@ -3,12 +3,13 @@
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
+use std::process::Command;
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::system::{agent_binary, lab_path, output_of};
+use crate::system::{lab_path, output_of};
 use crate::{Node, Pod, SETTLE, eventually};
 
 /// Holdfast's files, maps and commands on one node.
@@ -41,9 +42,14 @@ impl<'a> Agent<'a> {
         lab_path("bpf").join(self.0.name())
     }
 
+    /// The node's `lb-agent`, without arguments.
+    pub fn command(self) -> Command {
+        self.0.command(self.0.agent_binary())
+    }
+
     /// Runs an `lb-agent` subcommand against the node's state folder, and returns its output.
     pub fn try_run(self, args: &[&str]) -> Result<String, String> {
-        let mut command = self.0.command(agent_binary());
+        let mut command = self.command();
         output_of(
             command.args(args).arg("--state-dir").arg(self.state_dir()),
             "",

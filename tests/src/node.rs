@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::{Deref, RangeInclusive};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU16, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -243,6 +243,10 @@ impl Node {
 
     pub fn runs_holdfast(&self) -> bool {
         lock(&self.proxy).0.is_holdfast()
+    }
+
+    pub(crate) fn agent_binary(&self) -> PathBuf {
+        lock(&self.proxy).0.agent_binary()
     }
 
     pub fn agent(&self) -> Agent<'_> {

@@ -11,6 +11,8 @@ use crate::{Agent, Node};
 pub enum Proxy {
     /// `lb-agent run`, with further arguments.
     Holdfast(Vec<String>),
+    /// The same, of the last release.
+    Released(Vec<String>),
     /// The real kube-proxy in nftables mode.
     Nftables,
     /// The real kube-proxy in iptables mode.
@@ -37,8 +39,21 @@ impl Proxy {
         Self::Holdfast(args.iter().map(ToString::to_string).collect())
     }
 
+    /// The last release of Holdfast, with further arguments.
+    pub fn released_with(args: &[&str]) -> Self {
+        Self::Released(args.iter().map(ToString::to_string).collect())
+    }
+
     pub fn is_holdfast(&self) -> bool {
-        matches!(self, Self::Holdfast(_))
+        matches!(self, Self::Holdfast(_) | Self::Released(_))
+    }
+
+    /// The `lb-agent` whose commands go with this proxy.
+    pub fn agent_binary(&self) -> PathBuf {
+        match self {
+            Self::Released(_) => tool("lb-agent-released"),
+            _ => agent_binary(),
+        }
     }
 
     /// The program and its arguments, given the flag that names the source of objects.
@@ -49,7 +64,9 @@ impl Proxy {
         xdp: Xdp,
     ) -> Option<(PathBuf, Vec<String>)> {
         let (program, mut args) = match self {
-            Self::Holdfast(extra) => (agent_binary(), holdfast_args(node, xdp, extra)),
+            Self::Holdfast(extra) | Self::Released(extra) => {
+                (self.agent_binary(), holdfast_args(node, xdp, extra))
+            }
             Self::Nftables => (tool("kube-proxy"), kube_proxy_args(node, "nftables")),
             Self::Iptables => (tool("kube-proxy"), kube_proxy_args(node, "iptables")),
             Self::None => return None,

@@ -9,6 +9,7 @@ mod dist;
 mod kubelet;
 mod lab;
 mod old_kernel;
+mod released;
 mod setup;
 mod shell;
 mod system;

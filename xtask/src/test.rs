@@ -7,7 +7,7 @@ use std::thread;
 use anyhow::{Context, Result, ensure};
 
 use crate::cargo::Artifact;
-use crate::{cargo, dist, kubelet, lab, old_kernel, setup, shell, tools};
+use crate::{cargo, dist, kubelet, lab, old_kernel, released, setup, shell, tools};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -40,6 +40,7 @@ pub fn run(args: &Args) -> Result<()> {
     });
     prepared?;
     let artifacts = artifacts?;
+    released::prepare()?;
     let built = artifacts
         .iter()
         .find(|artifact| artifact.name == "lb-agent" && !artifact.is_test);
