@@ -11,7 +11,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    datapath::InterfaceStatus,
+    datapath::{InterfaceStatus, NodeSockets},
     health::Mode,
     model::{self, FrontendKind, Masquerade, Name, NodeName, Protocol, ServicePort, SocketAddress},
     routing::Conflict,
@@ -121,6 +121,9 @@ views! {
         /// By state.
         pub backends: BTreeMap<String, usize>,
         pub node_port_addresses: Vec<IpAddr>,
+        /// An agent of an older release does not send it.
+        #[serde(default)]
+        pub node_sockets: NodeSockets,
         pub interfaces: Vec<InterfaceStatus>,
         pub maps: Vec<MapFill>,
         pub unsupported: Vec<Unsupported>,

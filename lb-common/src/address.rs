@@ -55,6 +55,16 @@ impl Address {
         a | b | c | d == 0
     }
 
+    /// Whether it can be one host's: it is not unspecified, multicast or broadcast.
+    #[inline(always)]
+    pub fn is_unicast(&self) -> bool {
+        if self.is_v4() {
+            !matches!(self.octets[12], 0 | 224..=239) && self.words()[3] != u32::MAX
+        } else {
+            self.octets[0] != 0xff && !self.is_zero()
+        }
+    }
+
     /// The unspecified address of the same family, which stands for "any address of the node".
     #[inline(always)]
     pub fn wildcard(&self) -> Self {

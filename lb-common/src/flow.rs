@@ -1,13 +1,13 @@
-//! Flows.
+//! Flows as the hash maps hold them.
 //!
-//! A flow is a pair of entries, one for each direction. Each says: a packet with this tuple, at
-//! this hook, leaves with that tuple. Reversing an entry's target gives its partner's key.
+//! There a flow is a pair of entries, one for each direction. Each says: a packet with this tuple,
+//! at this hook, leaves with that tuple. Reversing an entry's target gives the other entry's key.
 
 use core::ops::BitOr;
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{Address, Family, Ipv4, Ticks, protocol};
+use crate::{Address, Family, Ipv4, Ticks};
 
 /// Where a packet meets the datapath, seen from the node.
 pub enum Hook {}
@@ -34,6 +34,13 @@ pub struct Tuple<A> {
 
 impl<A: Family> Tuple<A> {
     #[inline(always)]
+    pub fn is_reverse_of(&self, other: &Self) -> bool {
+        (self.ports.source, self.ports.destination) == (other.ports.destination, other.ports.source)
+            && self.source == other.destination
+            && self.destination == other.source
+    }
+
+    #[inline(always)]
     pub fn reversed(&self) -> Self {
         Self {
             source: self.destination,
@@ -58,18 +65,18 @@ pub struct FlowKey<A> {
 }
 
 impl<A: Family> FlowKey<A> {
-    /// The key of the other half of `flow`, which is stored under this key.
+    /// The key of the other entry of `flow`, which is stored under this key.
     #[inline(always)]
-    pub fn partner(&self, flow: &Flow<A>) -> Self {
+    pub fn reverse_key(&self, flow: &Flow<A>) -> Self {
         Self {
             tuple: flow.to.reversed(),
-            hook: self.partner_hook(flow),
+            hook: self.reverse_hook(flow),
             ..*self
         }
     }
 
     #[inline(always)]
-    pub fn partner_hook(&self, flow: &Flow<A>) -> u8 {
+    pub fn reverse_hook(&self, flow: &Flow<A>) -> u8 {
         if flow.is(FlowFlags::DIRECT) {
             Hook::INGRESS
         } else {
@@ -85,7 +92,7 @@ pub struct Flow<A> {
     /// The tuple that packets leave with.
     pub to: Tuple<A>,
     pub flags: FlowFlags,
-    /// A [`Phase`], equal in both halves.
+    /// A [`Phase`], equal in both entries.
     pub phase: u8,
     pub retries: u8,
     /// For an established flow, noted only once in each epoch.
@@ -100,7 +107,8 @@ pub struct Flow<A> {
     /// TCP: this direction's initial sequence number.
     pub isn: u32,
     pub opened_at: Ticks,
-    /// Zero. Old and new programs share these maps during an upgrade, so the size cannot change.
+    /// TCP: this direction's latest acknowledgement number, or zero if that is not known. The
+    /// field keeps the name that it has in layout 1.
     pub spare: u32,
 }
 
@@ -118,7 +126,6 @@ pub enum Phase {}
 impl Phase {
     pub const OPENING: u8 = 0;
     pub const ANSWERED: u8 = 1;
-    /// Promoted to the map that floods cannot reach.
     pub const ESTABLISHED: u8 = 2;
     pub const CLOSED: u8 = 3;
 }
@@ -131,28 +138,59 @@ pub struct FlowFlags {
 
 impl FlowFlags {
     pub const NONE: Self = Self { bits: 0 };
-    /// This half carries packets from the backend to the client.
+    /// This entry carries packets from the backend to the client.
     pub const REPLY: Self = Self { bits: 1 << 0 };
     /// The flow turns a frontend into a backend. Others only change, or reserve, a source.
     pub const SERVICE: Self = Self { bits: 1 << 1 };
-    /// Both halves are found at ingress and bypass the node's stack.
+    /// Both directions are translated at ingress and bypass the node's stack.
     pub const DIRECT: Self = Self { bits: 1 << 2 };
     /// A direct flow from a pod to itself.
     pub const HAIRPIN: Self = Self { bits: 1 << 3 };
-    /// The source is to be replaced where the flow leaves the node.
+    /// With `SERVICE`, the source is to be replaced where the flow leaves the node. Without, this
+    /// is the flow that replaces it.
     pub const MASQUERADE: Self = Self { bits: 1 << 4 };
     /// Another backend is there to try, so a refusal is kept from the client.
     pub const HAS_FALLBACK: Self = Self { bits: 1 << 5 };
     /// Someone else's connection turned out to use the reply tuple.
     pub const CLASHED: Self = Self { bits: 1 << 6 };
-    /// The reply tuple was taken over from a closed flow, so nobody else can be using it.
-    pub const INHERITED: Self = Self { bits: 1 << 7 };
     /// This direction has sent its FIN.
     pub const FINISHED: Self = Self { bits: 1 << 8 };
-    /// The next hop's MAC address is not known yet.
+    /// The kernel is to find the next hop's MAC address for each packet.
     pub const UNRESOLVED: Self = Self { bits: 1 << 9 };
     /// The next hop's device takes frames from XDP.
     pub const XDP_TARGET: Self = Self { bits: 1 << 10 };
+    /// A direct flow of one of the node's own sockets.
+    pub const HOST: Self = Self { bits: 1 << 11 };
+    /// A young flow has the same request key, and replaces this one if its handshake completes.
+    pub const CONTESTED: Self = Self { bits: 1 << 12 };
+    /// These two stand for the facts of the same names in `Status`.
+    pub const AWAITS_REPLY: Self = Self { bits: 1 << 13 };
+    pub const RESET_IN_DOUBT: Self = Self { bits: 1 << 14 };
+    /// Requests are translated at egress. Only a `Record` needs this, as it has no key.
+    pub const OPENED_AT_EGRESS: Self = Self { bits: 1 << 15 };
+
+    /// The flags that say how a flow travels, which never change.
+    pub const PATH: Self = Self {
+        bits: Self::SERVICE.bits
+            | Self::DIRECT.bits
+            | Self::HAIRPIN.bits
+            | Self::MASQUERADE.bits
+            | Self::HOST.bits,
+    };
+
+    /// Whether all of `flags` are set.
+    #[inline(always)]
+    pub const fn contains(self, flags: Self) -> bool {
+        self.bits & flags.bits == flags.bits
+    }
+
+    /// Those that are among `flags` too.
+    #[inline(always)]
+    pub const fn only(self, flags: Self) -> Self {
+        Self {
+            bits: self.bits & flags.bits,
+        }
+    }
 
     /// These flags if `condition` holds, else none.
     #[inline(always)]
@@ -172,34 +210,16 @@ impl BitOr for FlowFlags {
     }
 }
 
-const SECOND: u64 = 1000;
-
 impl<A> Flow<A> {
     /// Whether all of `flags` are set.
     #[inline(always)]
     pub fn is(&self, flags: FlowFlags) -> bool {
-        self.flags.bits & flags.bits == flags.bits
+        self.flags.contains(flags)
     }
 
     #[inline(always)]
     pub fn set(&mut self, flags: FlowFlags, on: bool) {
         self.flags.bits = self.flags.bits & !flags.bits | flags.when(on).bits;
-    }
-
-    /// Whether this half has idled past its time-out. A flow is over when both halves have.
-    ///
-    /// The time-outs are those of netfilter as kube-proxy configures it.
-    #[inline(always)]
-    pub fn has_idled(&self, protocol: u8, now: Ticks) -> bool {
-        let timeout = match (protocol, self.phase) {
-            (protocol::TCP, Phase::ESTABLISHED) if self.is(FlowFlags::FINISHED) => 3600 * SECOND,
-            (protocol::TCP, Phase::ESTABLISHED) => 86_400 * SECOND,
-            (protocol::TCP, _) => 120 * SECOND,
-            // Netfilter's 120 s, and room for the longest epoch.
-            (_, Phase::ESTABLISHED) => 180 * SECOND,
-            _ => 30 * SECOND,
-        };
-        now.millis_since(self.seen_at) > timeout
     }
 }
 

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::Address;
+use crate::{Address, Family, NextHop};
 
 /// The one value of `lb_state`. Fields of one byte are booleans.
 #[repr(C)]
@@ -31,6 +31,65 @@ pub struct State {
     pub pod_masks: [Address; 2],
 }
 
+/// The one value of `lb_settings`. Fields of one byte are booleans.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Settings {
+    /// Keys the hashes of the young flows' table and the order of source ports.
+    pub secret: u64,
+    /// The device through which replies reach the node's own sockets.
+    pub host_ifindex: u32,
+    /// New flows go straight to the hash maps, because some attached programs have another table
+    /// of young flows.
+    pub opens_in_hash: u8,
+    /// The agent is copying the flows of an older hash map. A program copies a flow itself before
+    /// it changes it, so that the agent's copy cannot undo the change.
+    pub is_draining: u8,
+    pub spare: [u8; 2],
+}
+
+/// Both ends of the node's own link have this address, so a frame is right in either direction.
+pub const HOST_LINK_MAC: [u8; 6] = [0x02, b'h', b'o', b'l', b'd', 0];
+
+/// Value of `lb_cluster_ips`, which holds the addresses that are ClusterIPs and nothing else.
+pub enum ClusterIp {}
+
+impl ClusterIp {
+    /// The socket hooks serve the node's own sockets.
+    pub const UNROUTED: u32 = 0;
+    /// A route leads their packets to the programs, so the socket hooks stand aside.
+    pub const ROUTED: u32 = 1;
+}
+
+/// What the routing table is asked. The client's port is left out, so its flows share an answer.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Zeroable)]
+pub struct RouteKey<A> {
+    pub source: A,
+    pub destination: A,
+    /// The device that the packet came in by.
+    pub ifindex: u32,
+    pub epoch: u32,
+    pub server_port: u16,
+    pub protocol: u8,
+    pub is_reply: u8,
+}
+
+/// Value of `lb_routes*`: a recent answer of the routing table.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Zeroable)]
+pub struct CachedRoute<A> {
+    pub key: RouteKey<A>,
+    pub next_hop: NextHop,
+    /// The next hop's device. All zeros if `lb_interfaces` lacks it.
+    pub device: Interface,
+}
+
+// SAFETY: `repr(C)` over `Pod` fields, all in words of four bytes.
+unsafe impl<A: Family> Pod for RouteKey<A> {}
+// SAFETY: as above.
+unsafe impl<A: Family> Pod for CachedRoute<A> {}
+
 /// Value of `lb_interfaces`, keyed by ifindex.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
@@ -56,6 +115,8 @@ impl Role {
     pub const POD: u8 = 1;
     pub const UPLINK: u8 = 2;
     pub const TUNNEL: u8 = 3;
+    /// The node's own sockets, which reach ClusterIPs through a link of the agent's making.
+    pub const HOST: u8 = 4;
 }
 
 /// Value of `lb_addresses`, which holds every address of the node: who reaches NodePorts on it.

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{Address, Backend, Ticks};
+use crate::{Address, Backend, L4Address, Ticks};
 
 /// Value of `lb_traffic`: how a backend treats new flows. The agent adds an entry for every
 /// backend, evicted ones included, and the programs fill it in.
@@ -30,18 +30,18 @@ pub struct Traffic {
     pub other_answered_at: Ticks,
     /// When the agent was last told to look, through `lb_signals`.
     pub told_at: Ticks,
-    pub waiter: Caller,
+    pub waiter: ClientKey,
 }
 
 /// A client and what it dialled. Key of `lb_failures`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
-pub struct Caller {
+pub struct ClientKey {
     pub client: Address,
-    pub dialled: Backend,
+    pub dialled: L4Address,
 }
 
-/// Value of `lb_failures`: where a caller last got no answer.
+/// Value of `lb_failures`: where a client last got no answer.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Failure {
@@ -62,7 +62,7 @@ pub struct Usage {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Trace {
-    pub caller: Caller,
+    pub caller: ClientKey,
     /// All zeros if none was chosen.
     pub backend: Backend,
     pub client_port: u16,
@@ -92,6 +92,18 @@ pub enum Counter {
     DropRewrite,
     PortClash,
     FlowTableFull,
+    /// A packet for a port that a ClusterIP does not have.
+    RefusedPort,
+    /// A segment for a frontend, of a connection that nobody here knows.
+    ResetStray,
+    /// A reply whose Service flow is gone, which would have reached the client untranslated.
+    DropOrphanReply,
+    /// A new flow found only established ones in its bucket.
+    DropNoRoom,
+    /// A young flow had to make way while it was still waiting for a packet.
+    EvictedWaiting,
+    /// A flow entered a hash map. The agent goes by this to see when one must grow.
+    Promoted,
 }
 
 impl Counter {

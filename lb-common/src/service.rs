@@ -70,16 +70,19 @@ pub struct SlotKey {
 }
 
 /// Value of `lb_backends`, key of `lb_traffic` and record of `lb_signals`.
+pub type Backend = L4Address;
+
+/// An address, port and protocol.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
-pub struct Backend {
+pub struct L4Address {
     pub address: Address,
     pub port: u16,
     pub protocol: u8,
     pub spare: u8,
 }
 
-impl Backend {
+impl L4Address {
     #[inline(always)]
     pub const fn new(address: Address, port: u16, protocol: u8) -> Self {
         Self {

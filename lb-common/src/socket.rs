@@ -2,13 +2,13 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{Backend, FrontendKey};
+use crate::{Backend, FrontendKey, L4Address};
 
 /// Value of `lb_connected`, keyed by socket cookie.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Connection {
-    pub dialled: Backend,
+    pub dialled: L4Address,
     pub frontend: FrontendKey,
     pub backend: Backend,
 }
@@ -19,6 +19,6 @@ pub struct Connection {
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct DatagramKey {
     pub cookie: u64,
-    pub peer: Backend,
+    pub peer: L4Address,
     pub peer_is_backend: u32,
 }

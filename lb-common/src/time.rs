@@ -26,6 +26,15 @@ impl Ticks {
         }
     }
 
+    #[inline(always)]
+    pub const fn later(a: Self, b: Self) -> Self {
+        if a.ticks.wrapping_sub(b.ticks).cast_signed() > 0 {
+            a
+        } else {
+            b
+        }
+    }
+
     /// Milliseconds from `earlier` to this reading; the largest value if it never happened.
     #[inline(always)]
     pub const fn millis_since(self, earlier: Self) -> u64 {

@@ -1,58 +1,74 @@
 //! Holdfast's kernel programs. This file holds their entry points.
 //!
 //! ```text
-//! TC, XDP:  parse ── find the flow ──┬─ known ───────────────── rewrite ── forward
-//!                                    └─ new ── select ── claim ──┘
-//! sockets:  select ── rewrite the address that was dialled
+//! TC, XDP:  parse ── find the flow ──┬─ known ── track ──────────── rewrite ── forward
+//!                                    └─ new ── select ── plan ── open ──┘
+//! sockets:  select ── rewrite the address in the call
 //! ```
+//!
+//! The modules are layers, and each imports only those below it: this file, `pipeline`, `stages`,
+//! `flows`, `context`, and at the bottom `packet` and `maps`.
 
 #![cfg_attr(target_arch = "bpf", no_std, no_main)]
+// BPF has atomic operations, but Rust offers them only as intrinsics.
+#![cfg_attr(target_arch = "bpf", feature(asm_experimental_arch, core_intrinsics))]
+#![cfg_attr(target_arch = "bpf", expect(internal_features, reason = "see above"))]
 
-mod balance;
-mod bystander;
+mod context;
 mod flows;
-mod fragments;
-mod icmp;
-mod lifecycle;
 mod maps;
-mod nat;
 mod packet;
-mod parse;
 mod pipeline;
-mod report;
-mod route;
-mod select;
-mod sieve;
-mod socket;
-mod traffic;
+mod stages;
 
 use aya_ebpf::{
     macros::{cgroup_sock, cgroup_sock_addr, classifier, xdp},
     programs::{SockAddrContext, SockContext, TcContext, XdpContext},
 };
-use lb_common::{Address, Ipv4};
+use lb_common::{Address, Hook, Ipv4, young::SweepRequest};
 
-use crate::packet::{ETHERNET_HEADER, Skb, Socket, Xdp};
+use crate::{
+    flows::sweep,
+    packet::{
+        access::{ETHERNET_HEADER, Packet},
+        skb::Skb,
+        socket::Socket,
+        xdp::Xdp,
+    },
+    stages::socket,
+};
 
 #[classifier]
 pub fn lb_ingress(ctx: TcContext) -> i32 {
-    pipeline::tc_ingress(&Skb::new(ctx, ETHERNET_HEADER))
+    pipeline::tc_ingress(&Skb::<_, ETHERNET_HEADER>::new(ctx))
 }
 
 #[classifier]
 pub fn lb_egress(ctx: TcContext) -> i32 {
-    pipeline::tc_egress(&Skb::new(ctx, ETHERNET_HEADER))
+    pipeline::tc_egress(&Skb::<_, ETHERNET_HEADER>::new(ctx))
 }
 
 /// For devices whose packets start with the IP header.
 #[classifier]
 pub fn lb_ingress_l3(ctx: TcContext) -> i32 {
-    pipeline::tc_ingress(&Skb::new(ctx, 0))
+    pipeline::tc_ingress(&Skb::<_, 0>::new(ctx))
 }
 
 #[classifier]
 pub fn lb_egress_l3(ctx: TcContext) -> i32 {
-    pipeline::tc_egress(&Skb::new(ctx, 0))
+    pipeline::tc_egress(&Skb::<_, 0>::new(ctx))
+}
+
+/// Never attached. The agent runs it on a frame that holds its request.
+#[classifier]
+pub fn lb_sweep(ctx: TcContext) -> i32 {
+    let frame = Skb::<{ Hook::INGRESS }, ETHERNET_HEADER>::new(ctx);
+    let unfinished = match frame.read::<SweepRequest>(0) {
+        Some(request) if request.is_v6 != 0 => sweep::run::<Address>(request),
+        Some(request) => sweep::run::<Ipv4>(request),
+        None => 0,
+    };
+    unfinished.cast_signed()
 }
 
 #[xdp]

@@ -2,27 +2,30 @@
 
 use aya_ebpf::bindings::{TC_ACT_REDIRECT, TC_ACT_SHOT, TC_ACT_UNSPEC, xdp_action};
 use bytemuck::Zeroable;
-use lb_common::{Address, Counter, Flow, FlowFlags, Hook, Ipv4, Ticks};
-
-use crate::{
-    balance::{self, Entry},
-    bystander, flows, fragments, icmp,
-    lifecycle::{self, Next},
-    maps::{self, Ip, Scratch, Table, Workspace, copy},
-    nat,
-    packet::{ETHERTYPE_IPV4, ETHERTYPE_IPV6, Packet, Skb, Verdict, Xdp},
-    parse::{FIN, Header, Part, RST, SYN},
-    report, route, sieve, traffic,
+use lb_common::{
+    Address, Counter, Hook, Ipv4,
+    tcp::{ACK, FIN, RST, SYN},
 };
 
-/// A packet on the slow path.
-pub struct Visit<'a, P, A> {
-    pub packet: &'a P,
-    pub header: &'a Header<A>,
-    pub now: Ticks,
-    /// A flow that was checked in another epoch must be checked again.
-    pub epoch: u32,
-}
+use crate::{
+    context::{
+        header::{Header, Part},
+        packet_context::{Outcome, PacketContext, drop_as, epoch},
+        scratch::{Hint, Scratch, Workspace},
+    },
+    flows::{filter, table},
+    maps::{
+        declared::{Ip, SETTINGS, may_be_vip},
+        helpers::now,
+        memory::copy,
+    },
+    packet::{
+        access::{ETHERTYPE_IPV4, ETHERTYPE_IPV6, Mark, Packet, Verdict},
+        skb::Skb,
+        xdp::Xdp,
+    },
+    stages::{forward, fragments, icmp, plan, refuse, select, snat, track},
+};
 
 /// How far the fast path got.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -32,30 +35,26 @@ enum Progress {
     Slow,
 }
 
-/// What the slow path makes of a packet.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Step {
-    Pass,
-    Drop,
-    /// Translate it by `Scratch::flow`.
-    Translate,
-}
-
-/// Epochs also turn with time, every 4,096 jiffies (4 to 41 s). So next hops follow the routing
-/// table even while the agent is down, and the fast path need not note when it saw a flow.
-const EPOCH_SHIFT: u32 = 12;
-
 #[inline(always)]
-pub fn tc_ingress(skb: &Skb<{ Hook::INGRESS }>) -> i32 {
+pub fn tc_ingress<const IP_HEADER: u32>(skb: &Skb<{ Hook::INGRESS }, IP_HEADER>) -> i32 {
     tc_action(dispatch(skb, skb.ethertype()))
 }
 
 #[inline(always)]
-pub fn tc_egress(skb: &Skb<{ Hook::EGRESS }>) -> i32 {
-    if skb.take_redirect_mark() {
-        return TC_ACT_UNSPEC;
+pub fn tc_egress<const IP_HEADER: u32>(skb: &Skb<{ Hook::EGRESS }, IP_HEADER>) -> i32 {
+    let mut verdict = Verdict::Pass;
+    if !skb.take_redirect_mark() && skb.mark() != Mark::TRANSLATED {
+        verdict = dispatch(skb, skb.ethertype());
     }
-    tc_action(dispatch(skb, skb.ethertype()))
+    // A tagged frame was translated on its VLAN device, which also cleared its mark.
+    let mark = skb.mark();
+    if mark.is_ours() {
+        skb.set_mark(Mark::NONE);
+        if mark == Mark::HALF_TRANSLATED {
+            verdict = drop_as(Counter::DropOrphanReply);
+        }
+    }
+    tc_action(verdict)
 }
 
 #[inline(always)]
@@ -91,181 +90,207 @@ fn dispatch<P: Packet>(packet: &P, ethertype: Option<u16>) -> Verdict {
 /// call chain share 512 bytes of stack.
 #[inline(always)]
 fn handle<P: Packet, A: Ip>(packet: &P) -> Verdict {
-    let mut known = None;
-    // A call is dear beside a look-up, but IPv6's frame is too large to lie under the slow path's.
-    let progress = if A::IS_V6 {
-        fast_path_call::<P, A>(packet, &mut known)
+    // A call costs about as much as the map look-up, so XDP inlines this for IPv4. The other frames
+    // are too large to lie under the slow path's.
+    let progress = if P::IS_XDP && !A::IS_V6 {
+        fast_path::<P, A>(packet)
     } else {
-        fast_path::<P, A>(packet, &mut known)
+        fast_path_call::<P, A>(packet)
     };
     match progress {
         Progress::Done(verdict) => verdict,
-        Progress::Slow => slow_path(packet, known),
+        Progress::Slow => slow_path::<P, A>(packet),
     }
 }
 
-/// Finishes the packets of established flows and those that are plainly not ours. For the others it
-/// leaves their flow, if they have one, in `known`.
+/// Finishes the packets of established flows, and those that are plainly not ours.
 #[inline(always)]
-fn fast_path<P: Packet, A: Ip>(packet: &P, known: &mut Option<&'static mut Flow<A>>) -> Progress {
+fn fast_path<P: Packet, A: Ip>(packet: &P) -> Progress {
     const NOT_OURS: Progress = Progress::Done(Verdict::Pass);
     let mut header = Header::<A>::zeroed();
     header.key.hook = P::HOOK;
     if header.read_network(packet, 0).is_none() {
         return NOT_OURS;
     }
+    let mut hint = Hint::Absent;
     if P::IS_XDP || !(icmp::is_icmp(&header) || header.part == Part::Later) {
         if header.read_transport(packet).is_none() {
             return NOT_OURS;
         }
-        let is_routine = !header.has(SYN | FIN | RST) && (P::IS_XDP || header.part == Part::Whole);
+        let is_whole = P::IS_XDP || header.part == Part::Whole;
         // Most of what TC sees is not ours. XDP is attached where most is.
-        if P::IS_XDP || sieve::admits(&header.key) {
-            let established = A::established().find(&header.key);
-            // The path of nearly every packet: one lookup, and no write to the flow.
-            if let Some(flow) = &established
-                && is_routine
-                && flow.checked == epoch(&header)
-            {
-                return Progress::Done(forward(packet, &header, flow));
+        if !(P::IS_XDP || filter::admits(&header.key)) {
+            if is_whole && !header.may_open_flow() && !may_be_stray(packet, &header) {
+                return NOT_OURS;
             }
-            *known = established.or_else(|| A::recent().find(&header.key));
-        } else if header.is_tcp()
-            && header.part == Part::Whole
-            && !bystander::may_clash::<P, A>(&header.key)
-        {
-            return NOT_OURS;
-        }
-        if known.is_none() && !header.may_open_flow() && header.part == Part::Whole {
-            return NOT_OURS;
+        } else if let Some(entry) = table::established_entry(&header.key) {
+            // The path of nearly every packet: one look-up, and one word noted for TCP.
+            if is_whole && !header.has(SYN | FIN | RST) && entry.checked == epoch(&header) {
+                if header.has(ACK) && entry.spare != header.acknowledgement {
+                    entry.spare = header.acknowledgement;
+                }
+                // TC rewrites through helpers, during which a deleted entry could be reused.
+                return Progress::Done(if P::IS_XDP {
+                    forward::translate(packet, &header, entry)
+                } else {
+                    forward::translate(packet, &header, &{ *entry })
+                });
+            }
+            hint = Hint::of(entry);
         }
     }
-    let Some(workspace) = A::workspace() else {
+    let Some(workspace) = Workspace::<A>::get() else {
         return NOT_OURS;
     };
     copy(&mut workspace.header, &header);
+    workspace.scratch.hint = hint;
     Progress::Slow
 }
 
 #[inline(never)]
-fn fast_path_call<P: Packet, A: Ip>(
-    packet: &P,
-    known: &mut Option<&'static mut Flow<A>>,
-) -> Progress {
-    fast_path(packet, known)
+fn fast_path_call<P: Packet, A: Ip>(packet: &P) -> Progress {
+    fast_path::<P, A>(packet)
 }
 
+#[inline(always)]
+fn may_be_stray<P: Packet, A: Ip>(packet: &P, header: &Header<A>) -> bool {
+    if P::HOOK == Hook::EGRESS {
+        packet.mark().is_ours()
+    } else {
+        may_be_vip(&header.key.tuple.destination.widen())
+    }
+}
+
+/// Everything but the steady state: opens, promotes, moves, closes and refuses flows.
 #[inline(never)]
-fn slow_path<P: Packet, A: Ip>(packet: &P, known: Option<&mut Flow<A>>) -> Verdict {
-    let Some(Workspace { header, scratch }) = A::workspace() else {
+fn slow_path<P: Packet, A: Ip>(packet: &P) -> Verdict {
+    let (Some(Workspace { header, scratch }), Some(settings)) = (Workspace::get(), SETTINGS.get(0))
+    else {
         return Verdict::Pass;
     };
+    copy(&mut scratch.settings, settings);
+    if is_held_back(packet, header, scratch) {
+        return Verdict::Drop;
+    }
+    if !set_key::<P, A>(packet, header, scratch) {
+        return refuse::flowless_fragment::<P, A>(header);
+    }
+    let context = &PacketContext {
+        packet,
+        header,
+        now: now(),
+        epoch: epoch(header),
+    };
+    let has_flow = table::find(scratch, header);
+    // Errors and later fragments follow a flow, but have no part in its life.
+    let is_error = !P::IS_XDP && icmp::is_icmp(header);
+    let is_later_fragment = !P::IS_XDP && header.part == Part::Later;
+    let outcome = match has_flow {
+        true if is_error => icmp::note(context, scratch),
+        true if is_later_fragment => Outcome::Translate,
+        false if is_error => Outcome::Pass,
+        false if is_later_fragment => return refuse::flowless_fragment::<P, A>(header),
+        _ => decide(context, has_flow, scratch),
+    };
+    match outcome {
+        Outcome::Translate => deliver(context, scratch),
+        Outcome::Refuse if !P::IS_XDP => refuse::answer(context, scratch),
+        Outcome::Drop => Verdict::Drop,
+        _ => Verdict::Pass,
+    }
+}
+
+/// A SYN of the node's own that waits for a dead neighbour would keep its socket from
+/// retransmitting, and so from being retried. It is dropped, and a clone comes by in its place.
+#[inline(always)]
+fn is_held_back<P: Packet, A: Ip>(packet: &P, header: &Header<A>, scratch: &Scratch<A>) -> bool {
+    !P::IS_XDP
+        && P::HOOK == Hook::INGRESS
+        && packet.ifindex() == scratch.settings.host_ifindex
+        && header.is_bare_syn()
+        && packet.mark() != Mark::CLONE
+        && packet.receive_clone()
+}
+
+/// Sets the key by which the packet finds its flow. False if it can have none.
+#[inline(always)]
+fn set_key<P: Packet, A: Ip>(packet: &P, header: &mut Header<A>, scratch: &mut Scratch<A>) -> bool {
     if !P::IS_XDP {
         if icmp::is_icmp(header) {
-            return icmp::translate(packet, header, scratch);
+            return icmp::set_key(packet, header, scratch);
         }
-        match header.part {
-            Part::Whole => {}
-            Part::First => fragments::remember(header),
-            Part::Later => return fragments::follow_first(packet, header),
+        if header.part == Part::First {
+            fragments::remember(header);
+        } else if header.part == Part::Later && !fragments::recall(header) {
+            return false;
         }
     }
-    if known.is_none() && !header.may_open_flow() {
-        return Verdict::Pass;
-    }
-    match track(
-        &Visit {
-            packet,
-            header,
-            now: maps::now(),
-            epoch: epoch(header),
-        },
-        known,
-        scratch,
-    ) {
-        Step::Pass => Verdict::Pass,
-        Step::Drop => Verdict::Drop,
-        Step::Translate => forward_slowly(packet, header, &scratch.flow),
-    }
+    copy(&mut scratch.key, &header.key);
+    true
 }
 
-/// Everything but the steady state: opens, promotes, moves and closes flows.
+/// Takes a TCP or UDP packet through the stages that its flow needs.
 #[inline(always)]
-fn track<P: Packet, A: Ip>(
-    visit: &Visit<P, A>,
-    known: Option<&mut Flow<A>>,
+fn decide<P: Packet, A: Ip>(
+    context: &PacketContext<P, A>,
+    has_flow: bool,
     scratch: &mut Scratch<A>,
-) -> Step {
-    let mut current = None;
-    if let Some(flow) = known {
-        if P::IS_XDP && !flow.is(FlowFlags::DIRECT) {
-            return Step::Pass;
-        }
-        match lifecycle::advance(visit, flow, &mut scratch.flow) {
-            Next::Pass => return Step::Pass,
-            Next::Drop => return Step::Drop,
-            Next::Continue => return route::revalidate(visit, scratch),
-            Next::Reconsider => current = Some(flow),
-            Next::Reopen => {}
-        }
-    }
-    let entry = if P::HOOK == Hook::INGRESS {
-        balance::enter(visit, current, scratch)
+) -> Outcome {
+    let mut outcome = if has_flow {
+        track::advance(context, scratch)
+    } else if context.header.may_open_flow() {
+        Outcome::Select
+    } else if P::IS_XDP || !may_be_stray(context.packet, context.header) {
+        Outcome::Pass
     } else {
-        Entry::NoFrontend
+        refuse::stray(context, scratch)
     };
-    let is_drafted = match entry {
-        Entry::Selected => balance::draft(visit, scratch),
-        Entry::NoFrontend if !P::IS_XDP => bystander::draft(visit, scratch),
-        Entry::Kept => return route::revalidate(visit, scratch),
-        Entry::NoFrontend | Entry::LeftToTc => Step::Pass,
-        Entry::Denied => Step::Drop,
+    if matches!(outcome, Outcome::Select | Outcome::Reselect) {
+        outcome = if P::HOOK == Hook::INGRESS {
+            select::backend(context, outcome == Outcome::Reselect, scratch)
+        } else {
+            Outcome::NoFrontend
+        };
+    }
+    outcome = match outcome {
+        Outcome::Plan => plan::path(context, scratch),
+        Outcome::NoFrontend if P::IS_XDP => Outcome::Pass,
+        Outcome::NoFrontend if P::HOOK == Hook::INGRESS && refuse::is_for_closed_port(scratch) => {
+            Outcome::Refuse
+        }
+        Outcome::NoFrontend => snat::prepare(context, scratch),
+        other => other,
     };
-    if is_drafted != Step::Translate {
-        return is_drafted;
+    if outcome == Outcome::Open {
+        outcome = track::open(context, scratch);
     }
-    let key = &visit.header.key;
-    flows::announce(key, &scratch.flow);
-    if !flows::claim(key, scratch) {
-        report::request(Counter::DropPortsExhausted, key, None);
-        return Step::Drop;
-    }
-    if scratch.flow.is(FlowFlags::SERVICE) {
-        traffic::asked(key, &scratch.flow, visit.now);
-        report::request(scratch.selection.decision, key, Some(&scratch.flow));
-    }
-    Step::Translate
+    outcome
 }
 
 #[inline(always)]
-fn forward<P: Packet, A: Ip>(packet: &P, header: &Header<A>, flow: &Flow<A>) -> Verdict {
-    if !route::can_send(packet, flow) {
-        return Verdict::Pass;
+fn deliver<P: Packet, A: Ip>(context: &PacketContext<P, A>, scratch: &mut Scratch<A>) -> Verdict {
+    let (packet, header) = (context.packet, context.header);
+    if !forward::prepare(context, scratch) {
+        return drop_as(Counter::DropNoRoute);
     }
-    report::packet(header, flow);
-    match nat::rewrite(packet, header, flow) {
-        Some(()) => route::send(packet, header, flow),
-        None => drop_as(Counter::DropRewrite),
+    if !P::IS_XDP && icmp::is_icmp(header) {
+        return icmp::translate(packet, header, scratch);
     }
+    if !P::IS_XDP && header.part == Part::Later {
+        return fragments::translate(packet, header, &scratch.entry);
+    }
+    // While the neighbour is unknown, every packet is to come this way and ask again.
+    if scratch.is_resolved {
+        table::mark_checked(scratch, &header.key, context.epoch);
+    }
+    translate_call(packet, header, scratch)
 }
 
 #[inline(never)]
-fn forward_slowly<P: Packet, A: Ip>(packet: &P, header: &Header<A>, flow: &Flow<A>) -> Verdict {
-    forward(packet, header, flow)
-}
-
-#[inline(always)]
-pub fn drop_as(reason: Counter) -> Verdict {
-    maps::count(reason);
-    Verdict::Drop
-}
-
-#[inline(always)]
-fn epoch<A: Ip>(header: &Header<A>) -> u32 {
-    let changes = maps::state().map_or(0, |state| {
-        state
-            .route_epoch
-            .wrapping_add(if header.is_tcp() { 0 } else { state.udp_epoch })
-    });
-    changes.wrapping_add((maps::jiffies() >> EPOCH_SHIFT) as u32)
+fn translate_call<P: Packet, A: Ip>(
+    packet: &P,
+    header: &Header<A>,
+    scratch: &Scratch<A>,
+) -> Verdict {
+    forward::translate(packet, header, &scratch.entry)
 }

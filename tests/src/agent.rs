@@ -5,12 +5,13 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::process::Command;
 
+use lb_common::ClusterIp;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::system::{lab_path, output_of};
-use crate::{Node, Pod, SETTLE, eventually};
+use crate::{Addresses, Node, Pod, SETTLE, eventually};
 
 /// Holdfast's files, maps and commands on one node.
 #[derive(Clone, Copy)]
@@ -92,6 +93,23 @@ impl<'a> Agent<'a> {
         entries
             .map(|entry| socket_address(&entry["value"]))
             .collect()
+    }
+
+    /// Waits until the node's own sockets reach these ClusterIPs through the host link.
+    #[track_caller]
+    pub fn wait_for_routes(self, cluster_ips: Addresses) {
+        let address = |entry: &Value| {
+            let octets = <[u8; 16]>::deserialize(&entry["key"]["octets"]).ok()?;
+            (entry["value"] == ClusterIp::ROUTED).then(|| Ipv6Addr::from(octets).to_canonical())
+        };
+        eventually("the ClusterIPs are routed", SETTLE, || {
+            let routed: Vec<_> = self
+                .dump("lb_cluster_ips")
+                .iter()
+                .filter_map(address)
+                .collect();
+            cluster_ips.both().iter().all(|ip| routed.contains(ip))
+        });
     }
 
     /// Whether both directions of a pod's device are hooked. Ingress is attached last.

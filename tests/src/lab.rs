@@ -1,15 +1,17 @@
 //! Building a lab and taking it down.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::sync::atomic::{AtomicU16, Ordering};
 use std::thread;
 
+use ipnet::IpNet;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use crate::cluster::{ControlPlane, Manifests, Store};
-use crate::network::Fabric;
+use crate::network::{Fabric, OUTSIDE};
 use crate::system::{CgroupTree, Sandbox};
-use crate::{Daemon, Host, Node, Object, Proxy, Service, Shape, Source, Xdp};
+use crate::{Daemon, Family, Host, Node, Object, Proxy, Service, Shape, Source, Xdp};
 
 /// How much of each log and map a failed test prints.
 const REPORT_LINES: usize = 60;
@@ -164,6 +166,16 @@ impl Lab {
     /// A client beyond the router.
     pub fn outside(&self) -> &Host {
         &self.fabric.outside
+    }
+
+    /// Gives the outside host sixteen more addresses, so that it can pass for many clients.
+    pub fn outside_crowd(&self, family: Family) -> Vec<IpAddr> {
+        let aliases = (200..216).map(|host| OUTSIDE.on_link(OUTSIDE.host(host), family));
+        let add = |alias: IpNet| {
+            self.outside().add_alias(alias);
+            alias.addr()
+        };
+        aliases.map(add).collect()
     }
 
     /// The nodes' default gateway. It has the bridge `switch`, with a port named after each node,

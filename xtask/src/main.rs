@@ -8,6 +8,7 @@ mod demo;
 mod dist;
 mod kubelet;
 mod lab;
+mod layers;
 mod old_kernel;
 mod released;
 mod setup;

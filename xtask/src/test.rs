@@ -7,7 +7,7 @@ use std::thread;
 use anyhow::{Context, Result, ensure};
 
 use crate::cargo::Artifact;
-use crate::{cargo, dist, kubelet, lab, old_kernel, released, setup, shell, tools};
+use crate::{cargo, dist, kubelet, lab, layers, old_kernel, released, setup, shell, tools};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -17,12 +17,16 @@ pub struct Args {
 
 /// One selection and one profile for the agent and all tests, so that dependencies are built once.
 const PACKAGES: &str = "--release -p lb-common -p lb-agent -p lb-tests";
+/// The suite that takes minutes at high rates, and runs only when it is named.
+const LONGER_TIER: &str = "rates";
 
 pub fn run(args: &Args) -> Result<()> {
     let filter = args.filter.as_deref();
     if filter.is_none() {
         shell::step("rustfmt");
         shell::run(&mut cargo::command("fmt --all --check"))?;
+        shell::step("The layers of lb-ebpf");
+        layers::check(&cargo::workspace().join("lb-ebpf/src"))?;
     }
     tools::rust_source()?;
     // Fetching and linting need no quiet, so they run beside other work.
@@ -77,6 +81,7 @@ fn run_tests<'a>(
     let mut tests: Vec<_> = artifacts
         .iter()
         .filter(|artifact| artifact.is_test)
+        .filter(|test| test.name != LONGER_TIER || filter == Some(LONGER_TIER))
         .collect();
     tests.sort_by_key(|test| (test.is_suite, &test.name));
     let mut failed = Vec::new();

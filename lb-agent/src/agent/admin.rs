@@ -171,7 +171,7 @@ impl Agent {
 
     pub(super) fn status(&self) -> view::Status {
         let source = self.source_status.get();
-        let obstacle = self.readiness.borrow().obstacle.clone();
+        let not_ready_reason = self.readiness.borrow().not_ready_reason.clone();
         let mut backends: BTreeMap<_, _> = State::NAMES
             .iter()
             .map(|name| (name.to_string(), 0))
@@ -192,12 +192,13 @@ impl Agent {
         view::Status {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             node: self.node.name.clone(),
-            ready: obstacle.is_none(),
-            problems: (obstacle
+            ready: not_ready_reason.is_none(),
+            problems: (not_ready_reason
                 .into_iter()
                 .chain(self.network.problems.iter().cloned())
                 .chain(interface_problems))
             .chain(self.overflow_problems(|_| true))
+            .chain(self.datapath.flow_problems())
             .chain(self.saver.error().map(str::to_owned))
             .chain(self.audit_error.clone())
             .collect(),
@@ -213,14 +214,19 @@ impl Agent {
             services: self.cluster.services().len(),
             backends,
             node_port_addresses: self.network.node_port_addresses.clone(),
+            node_sockets: self.network.node_sockets.clone(),
             interfaces: self.network.interfaces.clone(),
-            maps: (self.datapath.fill().iter().chain(&self.flow_fill))
-                .map(|fill| view::MapFill {
-                    name: fill.map.to_owned(),
-                    entries: fill.entries,
-                    capacity: fill.capacity,
-                })
-                .collect(),
+            maps: (self
+                .datapath
+                .fill()
+                .iter()
+                .chain(&self.datapath.flow_fill()))
+            .map(|fill| view::MapFill {
+                name: fill.map.to_owned(),
+                entries: fill.entries,
+                capacity: fill.capacity,
+            })
+            .collect(),
             unsupported: self
                 .router
                 .unsupported()
@@ -240,14 +246,14 @@ impl Agent {
         tokio::task::spawn_blocking(move || {
             let listed = flows.list(&mut |flow| {
                 let service = owners
-                    .get(&flow.dialled)
-                    .or_else(|| owners.get(&flow.dialled.as_node_port()));
+                    .get(&flow.original_destination)
+                    .or_else(|| owners.get(&flow.original_destination.as_node_port()));
                 if filter.admits(service, Some(flow.client.ip()), Some(flow.backend.address)) {
                     responder.send_blocking(&view::Flow {
                         service: service.cloned(),
-                        protocol: flow.dialled.protocol,
+                        protocol: flow.original_destination.protocol,
                         client: flow.client,
-                        frontend: flow.dialled.socket_addr(),
+                        frontend: flow.original_destination.socket_addr(),
                         backend: flow.backend.socket_addr(),
                         state: flow.phase.to_owned(),
                         path: flow.path.to_owned(),
@@ -265,13 +271,21 @@ impl Agent {
     pub(super) fn on_decisions(&mut self, decisions: impl Iterator<Item = Decision>) {
         let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
         for decision in decisions {
-            let service = self.router.service_at(&decision.dialled);
+            if let Some(client) = decision.client {
+                tracing::debug!(
+                    "{} for a flow from port {} to {}",
+                    decision.name,
+                    client.port(),
+                    decision.original_destination
+                );
+            }
+            let service = self.router.service_at(&decision.original_destination);
             let trace = view::Trace {
                 time: time.clone(),
                 service: service.cloned(),
-                protocol: decision.dialled.protocol,
+                protocol: decision.original_destination.protocol,
                 client: decision.client,
-                frontend: decision.dialled.socket_addr(),
+                frontend: decision.original_destination.socket_addr(),
                 backend: decision.backend.map(|backend| backend.socket_addr()),
                 decision: decision.name.to_owned(),
                 dropped: decision.is_drop,

@@ -4,7 +4,7 @@ use tokio::sync::mpsc;
 
 use super::Agent;
 use crate::{
-    health::{Event, Mode, Monitor, State, prober::Outcomes},
+    health::{Event, Mode, Monitor, Outcome, Probe, State, prober::Outcomes},
     model::{Backend, Change},
 };
 
@@ -51,10 +51,14 @@ impl Agent {
     ) {
         let more = std::iter::from_fn(|| more.try_recv().ok()).flatten();
         for (probe, outcome) in first.into_iter().chain(more) {
-            self.metrics.probes.with(outcome.name()).inc();
-            self.monitor
-                .on_outcome(&probe, outcome, self.clock.now(), self.datapath.traffic());
+            self.on_outcome(&probe, outcome);
         }
+    }
+
+    fn on_outcome(&mut self, probe: &Probe, outcome: Outcome) {
+        self.metrics.probes.with(outcome.name()).inc();
+        self.monitor
+            .on_outcome(probe, outcome, self.clock.now(), self.datapath.traffic());
     }
 
     pub(super) fn send_probes(&mut self) {
@@ -62,8 +66,13 @@ impl Agent {
             .monitor
             .poll_probe(self.clock.now(), self.datapath.traffic())
         {
-            // If the prober has stopped, its outcomes' channel says so.
-            let _ = self.probes.send(probe);
+            if self.router.service_at(&probe.target).is_some() {
+                // It would be balanced, here or on the target's node, and might reach another.
+                self.on_outcome(&probe, Outcome::Inconclusive);
+            } else {
+                // If the prober has stopped, its outcomes' channel says so.
+                let _ = self.probes.send(probe);
+            }
         }
     }
 

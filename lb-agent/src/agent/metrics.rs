@@ -14,8 +14,8 @@ use crate::{
 impl Agent {
     pub(super) fn scrape(&mut self) -> String {
         let mut services = BTreeMap::<_, Usage>::new();
-        self.datapath.usage().read(|dialled, share| {
-            let Some(service) = self.router.service_at(dialled) else {
+        self.datapath.usage().read(|frontend, share| {
+            let Some(service) = self.router.service_at(frontend) else {
                 return false;
             };
             let total = services.entry(service.clone()).or_default();
@@ -75,6 +75,7 @@ impl Agent {
                 Tally::Drops => metrics.drops.with(name),
                 Tally::Retries => metrics.retries.clone(),
                 Tally::PortClashes => metrics.port_clashes.clone(),
+                Tally::EvictedWaiting => metrics.waiting_flows_evicted.clone(),
                 Tally::FlowTableFull => metrics.flow_table_full.clone(),
             };
             set_total(&metric, self.datapath.counter(counter));

@@ -18,14 +18,13 @@ use anyhow::{Context, Result};
 use tokio::{
     signal::unix::Signal,
     sync::{mpsc, oneshot, watch},
-    task::JoinSet,
-    time::{Interval, sleep_until},
+    time::sleep_until,
 };
 
 use self::saver::Saver;
 pub use self::start::{Config, Source, run};
 use crate::{
-    datapath::{Datapath, Fill, Network, Overflow, Repairs, Rings},
+    datapath::{Datapath, Network, Overflow, Repairs, Rings},
     health::{Clock, Mode, Monitor, Probe, Settings, prober::Outcomes},
     model::{Change, Cluster, Name, Node, SocketAddress},
     routing::Router,
@@ -41,7 +40,6 @@ use crate::{
 /// An audit reads every entry, so the more there are, the longer it waits.
 const MIN_AUDIT_GAP: Duration = Duration::from_millis(600);
 const AUDIT_GAP_PER_ENTRY: Duration = Duration::from_micros(120);
-const SWEEP_INTERVAL: Duration = Duration::from_secs(30);
 
 struct Agent {
     cluster: Cluster,
@@ -75,7 +73,6 @@ struct Agent {
     metrics: Metrics,
     repairs: Repairs,
     audit_error: Option<String>,
-    flow_fill: Vec<Fill>,
 }
 
 /// All that can wake the agent.
@@ -86,7 +83,6 @@ struct Inputs {
     network: watch::Receiver<Network>,
     requests: mpsc::Receiver<(Request, Responder)>,
     scrapes: mpsc::Receiver<oneshot::Sender<String>>,
-    sweep: Interval,
     terminate: Signal,
     interrupt: Signal,
 }
@@ -95,7 +91,6 @@ impl Agent {
     /// Runs until a signal. Leaving detaches nothing: the kernel forwards on without us.
     async fn run(mut self, mut inputs: Inputs) -> Result<()> {
         let mut next_audit = Instant::now() + MIN_AUDIT_GAP;
-        let mut sweeps = JoinSet::new();
         loop {
             self.settle();
             let next_probe = self.monitor.next_due().map(|due| self.clock.instant(due));
@@ -115,14 +110,6 @@ impl Agent {
                 decisions = inputs.rings.trace.next() => self.on_decisions(decisions),
                 Some(scrape) = inputs.scrapes.recv() => drop(scrape.send(self.scrape())),
                 () = self.saver.finished() => {}
-                _ = inputs.sweep.tick(), if sweeps.is_empty() => {
-                    let flows = self.datapath.flows().clone();
-                    sweeps.spawn_blocking(move || flows.sweep());
-                }
-                Some(swept) = sweeps.join_next() => match swept? {
-                    Ok(fill) => self.flow_fill = fill.into(),
-                    Err(error) => tracing::error!("cannot sweep idle flows: {error}"),
-                },
                 () = sleep_until(wake.into()) => {}
                 _ = inputs.terminate.recv() => break,
                 _ = inputs.interrupt.recv() => break,
@@ -189,7 +176,7 @@ impl Agent {
             .interfaces
             .iter()
             .find(|interface| interface.role == "uplink" && interface.tc == "failed");
-        let obstacle = None
+        let not_ready_reason = None
             .or_else(|| self.datapath.cgroup_problem().map(str::to_owned))
             .or_else(|| {
                 failed_uplink.map(|uplink| format!("cannot attach to the uplink {}", uplink.name))
@@ -199,7 +186,7 @@ impl Agent {
                     .then(|| "waiting for the first full list of Services".to_owned())
             });
         self.readiness.send_replace(Readiness {
-            obstacle,
+            not_ready_reason,
             node_eligible: !self.node.leaving,
         });
     }

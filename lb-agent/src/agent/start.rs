@@ -14,7 +14,7 @@ use tokio::{
     sync::{mpsc, watch},
 };
 
-use super::{Agent, Inputs, SWEEP_INTERVAL, allocator, saver::Saver};
+use super::{Agent, Inputs, allocator, saver::Saver};
 use crate::{
     datapath::{self, Datapath, Network, Repairs},
     health::{self, Clock, Mode, Monitor, prober},
@@ -56,7 +56,7 @@ pub async fn run(config: Config) -> Result<()> {
         signal(SignalKind::interrupt())?,
     );
     // Before the snapshot is touched, which may be another agent's.
-    let permit = Datapath::prepare(&config.datapath)?;
+    let preflight = Datapath::prepare(&config.datapath)?;
 
     let store = Store::new(&config.state_dir);
     let mut cluster = Cluster::default();
@@ -71,7 +71,7 @@ pub async fn run(config: Config) -> Result<()> {
         .unwrap_or_else(|| Node::named(&config.node_name));
 
     let (datapath, rings, network) =
-        Datapath::open(permit, &config.datapath, node.addresses.to_vec()).await?;
+        Datapath::open(preflight, &config.datapath, node.addresses.to_vec()).await?;
     tracing::info!(
         version = env!("CARGO_PKG_VERSION"),
         node = config.node_name,
@@ -96,7 +96,7 @@ pub async fn run(config: Config) -> Result<()> {
     };
 
     let (readiness, readiness_receiver) = watch::channel(Readiness {
-        obstacle: Some("starting".to_owned()),
+        not_ready_reason: Some("starting".to_owned()),
         node_eligible: true,
     });
     let (request_sender, requests) = mpsc::channel(REQUEST_QUEUE);
@@ -144,12 +144,10 @@ pub async fn run(config: Config) -> Result<()> {
         metrics,
         repairs: Repairs::default(),
         audit_error: None,
-        flow_fill: Vec::new(),
     };
     agent.resume(saved_revision, saved_verdicts, memory);
     agent.on_network(network.borrow().clone());
 
-    let sweep = tokio::time::interval(SWEEP_INTERVAL);
     agent
         .run(Inputs {
             changes,
@@ -158,7 +156,6 @@ pub async fn run(config: Config) -> Result<()> {
             network,
             requests,
             scrapes,
-            sweep,
             terminate,
             interrupt,
         })

@@ -67,6 +67,17 @@ fn fill(status: &view::Status, table: &mut Table) {
     ]);
     table.row(&[&"Health:", &status.health_mode.name()]);
     table.row(&[&"NodePorts on:", &list(&status.node_port_addresses)]);
+    let sockets = &status.node_sockets;
+    let reason = sockets.reason.as_ref().map(|reason| format!(" ({reason})"));
+    table.row(&[
+        &"Node's sockets:",
+        &format!(
+            "{} ClusterIPs per packet, {} by socket hooks{}",
+            sockets.per_packet,
+            sockets.by_hooks,
+            reason.unwrap_or_default()
+        ),
+    ]);
 
     table.heading(&["INTERFACE", "ROLE", "TC", "XDP"]);
     for interface in &status.interfaces {

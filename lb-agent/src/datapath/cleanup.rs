@@ -4,7 +4,7 @@ use std::{fs, path::Path};
 
 use anyhow::Result;
 
-use super::{link, load::MAP_PREFIX, network, pins::Pins, preflight};
+use super::{link, maps, network, pins::Pins, preflight};
 
 /// Returns how many pins it removed. It goes by names alone, so it works on any layout, and leaves
 /// whatever else is in the folder.
@@ -27,9 +27,10 @@ pub async fn cleanup(bpffs: &Path) -> Result<usize> {
         .iter()
         .try_for_each(|name| link::remove(name, &pins))?;
     network::detach_all(&pins).await?;
+    network::remove_host_link().await?;
     pins.names()?
         .iter()
-        .filter(|name| name.starts_with(MAP_PREFIX))
+        .filter(|name| name.starts_with(maps::PIN_PREFIX))
         .try_for_each(|name| pins.remove(name))?;
     let left = pins.names()?.len();
     // It fails if the folder is the mount itself, or holds something of someone else's.

@@ -6,8 +6,10 @@ mod flows;
 pub mod inspect;
 mod link;
 mod load;
+mod maps;
 mod network;
 mod observe;
+mod open;
 mod options;
 mod pins;
 mod preflight;
@@ -15,123 +17,71 @@ mod services;
 mod sockets;
 mod state;
 mod sys;
-mod table;
 mod usage;
+mod vips;
 
 use std::{collections::BTreeSet, net::IpAddr};
 
 use anyhow::Result;
-use tokio::sync::watch;
+use lb_common::{Settings, State};
+use tokio::sync::{mpsc, watch};
 
 pub use self::{
     cleanup::cleanup,
     flows::FlowTables,
-    network::{InterfaceStatus, Network},
+    network::{InterfaceStatus, Network, NodeSockets},
     observe::{COUNTERS, Decision, Rings, Tally},
     options::{Options, PinOptions},
     services::Overflow,
 };
 use self::{
-    load::Loaded,
+    flows::SharedReport,
+    maps::Maps,
     observe::{Counters, TrafficNotes},
     pins::Pins,
     services::ServiceMaps,
     sockets::SocketHooks,
-    state::SharedState,
+    state::Shared,
     usage::UsageMap,
+    vips::Vips,
 };
 use crate::model::{Backend, Frontend, Protocol, SocketAddress};
 
 pub struct Datapath {
     pins: Pins,
-    maps: load::Maps,
-    state: SharedState,
+    maps: Maps,
+    state: Shared<State>,
+    settings: Shared<Settings>,
     services: ServiceMaps,
+    vips: Vips,
     traffic: TrafficNotes,
     counters: Counters,
     usage: UsageMap,
     flows: FlowTables,
+    flow_report: SharedReport,
     sockets: SocketHooks,
     node_addresses: watch::Sender<Vec<IpAddr>>,
+    cluster_ips: mpsc::UnboundedSender<Vec<(IpAddr, bool)>>,
     /// UDP frontends changed since the last commit.
     changed_udp: BTreeSet<SocketAddress>,
 }
 
 /// How full a map is.
+#[derive(Clone)]
 pub struct Fill {
     pub map: &'static str,
     pub entries: usize,
     pub capacity: usize,
 }
 
-/// Proof that the node has what the datapath needs, and that no other agent is using it.
-pub struct Permit {
-    cgroup: preflight::Cgroup,
-    pins: Pins,
-}
-
 impl Datapath {
-    pub fn prepare(options: &Options) -> Result<Permit> {
-        preflight::check_privileges()?;
-        Ok(Permit {
-            cgroup: preflight::open_cgroup(options.cgroup_root.as_deref())?,
-            pins: Pins::create(&options.pins.bpffs)?,
-        })
-    }
-
-    /// Loads the programs over whatever maps are pinned, and attaches them in place of any older
-    /// ones. Everything that can fail for want of privileges or kernel features fails before the
-    /// first attachment.
-    pub async fn open(
-        permit: Permit,
-        options: &Options,
-        node_addresses: Vec<IpAddr>,
-    ) -> Result<(Self, Rings, watch::Receiver<Network>)> {
-        let Permit { cgroup, pins } = permit;
-        let Loaded { mut ebpf, maps } = load::load(options, &pins)?;
-
-        let state = SharedState::adopt(maps.table("lb_state")?, options)?;
-        let services = ServiceMaps::adopt(&maps)?;
-        let rings = Rings::open(&maps, &mut ebpf)?;
-        let (traffic, counters, flows) = (
-            TrafficNotes::new(&maps)?,
-            Counters::new(&maps)?,
-            FlowTables::new(&maps)?,
-        );
-
-        let usage = UsageMap::new(&maps)?;
-
-        maps.pin(&pins)?;
-        let sockets = SocketHooks::attach(&ebpf, cgroup, &maps, &pins)?;
-        let (node_addresses, addresses) = watch::channel(node_addresses);
-        let network = network::spawn(
-            ebpf,
-            &maps,
-            pins.clone(),
-            state.clone(),
-            options.clone(),
-            addresses,
-        )
-        .await?;
-        let datapath = Self {
-            pins,
-            maps,
-            state,
-            services,
-            traffic,
-            counters,
-            usage,
-            flows,
-            sockets,
-            node_addresses,
-            changed_udp: BTreeSet::new(),
-        };
-        Ok((datapath, rings, network))
-    }
-
     /// Returns what did not fit, if anything.
     pub fn program(&mut self, frontend: &Frontend) -> Option<Overflow> {
+        self.vips.add(frontend, &self.services);
         let (changed, overflow) = self.services.program(frontend);
+        if overflow == Some(Overflow::Frontends) {
+            self.vips.remove(&frontend.address);
+        }
         if changed && frontend.address.protocol == Protocol::Udp {
             self.changed_udp.insert(frontend.address);
         }
@@ -147,6 +97,7 @@ impl Datapath {
 
     pub fn withdraw(&mut self, address: &SocketAddress) {
         self.services.withdraw(address);
+        self.vips.remove(address);
         if address.protocol == Protocol::Udp {
             self.changed_udp.insert(*address);
         }
@@ -154,10 +105,14 @@ impl Datapath {
 
     /// Ends a batch of changes: UDP flows and sockets whose backend has gone are made to move.
     pub fn commit(&mut self) {
+        let cluster_ips = self.vips.take_changes(&self.services);
+        if !cluster_ips.is_empty() {
+            // If the interface task has stopped, its status channel says so.
+            let _ = self.cluster_ips.send(cluster_ips);
+        }
         let changed = std::mem::take(&mut self.changed_udp);
         if !changed.is_empty() {
-            self.state
-                .edit(|state| state.udp_epoch = state.udp_epoch.wrapping_add(1));
+            self.state.turn_udp_epoch();
             self.sockets.disconnect_stale(|key, backend| {
                 changed.contains(&encode::frontend_address(key))
                     && !self.services.serves(key, backend)
@@ -207,7 +162,9 @@ impl Datapath {
         self.state.edit(|state| state.retry = on.into());
     }
 
+    /// The debug log shows every trace, so with it tracing stays on.
     pub fn set_tracing(&self, on: bool) {
+        let on = on || tracing::enabled!(tracing::Level::DEBUG);
         self.state.edit(|state| state.tracing = on.into());
     }
 
@@ -247,23 +204,30 @@ impl Datapath {
         self.services.fill()
     }
 
+    pub fn flow_fill(&self) -> Vec<Fill> {
+        self.flow_report.lock().fill.clone()
+    }
+
+    /// What the flow tables lack, or have lately lacked.
+    pub fn flow_problems(&self) -> Vec<String> {
+        self.flow_report.lock().problems.clone()
+    }
+
     /// Compares maps, pins and socket hooks with what they should be and repairs them. Interfaces
     /// are audited by their own task.
     pub fn audit(&mut self) -> Result<Repairs> {
-        let entries = self.services.audit()?
+        let entries = self.vips.audit()?
+            + self.services.audit()?
             + self.traffic.audit()?
             + self.state.audit()?
-            + self.maps.audit_layout()?;
-        if entries > 0 {
+            + self.settings.audit()?;
+        let mut repairs = self.maps.audit()?;
+        repairs.entries += entries;
+        if repairs.entries > 0 {
             // Flows may have been sent to a backend that was never ours.
-            self.state
-                .edit(|state| state.udp_epoch = state.udp_epoch.wrapping_add(1));
+            self.state.turn_udp_epoch();
         }
-        Ok(Repairs {
-            entries,
-            pins: self.maps.restore_pins(&self.pins)?,
-            links: 0,
-        } + self.sockets.audit(&self.pins)?)
+        Ok(repairs + self.sockets.audit(&self.pins)?)
     }
 }
 

@@ -8,13 +8,15 @@ use aya::{
     maps::{MapData, PerCpuArray, RingBuf},
 };
 use bytemuck::{Pod, Zeroable};
-use lb_common::{Counter, Ticks, Trace};
+use lb_common::{Counter, Ticks, Trace, maps};
 use tokio::io::{Interest, unix::AsyncFd};
 
 use super::{
     encode,
-    load::Maps,
-    table::{Balance, Map, Table},
+    maps::{
+        Maps,
+        table::{Map, SetDigest, Table},
+    },
 };
 use crate::{
     health::{Moment, Observer, Traffic},
@@ -30,10 +32,11 @@ pub enum Tally {
     Retries,
     PortClashes,
     FlowTableFull,
+    EvictedWaiting,
 }
 
 /// Every counter with its name, which is its label in metrics and its word in traces.
-pub const COUNTERS: [(Counter, Tally, &str); 18] = [
+pub const COUNTERS: [(Counter, Tally, &str); 23] = [
     (Counter::PacketXdp, Tally::Packets, "xdp"),
     (Counter::PacketTcDirect, Tally::Packets, "tc_direct"),
     (Counter::PacketTc, Tally::Packets, "tc"),
@@ -54,6 +57,15 @@ pub const COUNTERS: [(Counter, Tally, &str); 18] = [
     (Counter::DropNoRoute, Tally::Drops, "no_route"),
     (Counter::DropTtl, Tally::Drops, "ttl_exceeded"),
     (Counter::DropRewrite, Tally::Drops, "rewrite_failed"),
+    (Counter::RefusedPort, Tally::Drops, "closed_port"),
+    (Counter::ResetStray, Tally::Drops, "unknown_connection"),
+    (Counter::DropOrphanReply, Tally::Drops, "orphaned_reply"),
+    (Counter::DropNoRoom, Tally::Drops, "no_room"),
+    (
+        Counter::EvictedWaiting,
+        Tally::EvictedWaiting,
+        "evicted_waiting",
+    ),
     (Counter::PortClash, Tally::PortClashes, "port_clash"),
     (
         Counter::FlowTableFull,
@@ -66,7 +78,7 @@ pub struct Counters(PerCpuArray<MapData, u64>);
 
 impl Counters {
     pub fn new(maps: &Maps) -> Result<Self> {
-        Ok(Self(maps.aya("lb_counters")?.try_into()?))
+        Ok(Self(maps.aya(maps::COUNTERS)?.try_into()?))
     }
 
     pub fn total(&self, counter: Counter) -> u64 {
@@ -85,12 +97,12 @@ pub struct TrafficNotes {
 }
 
 impl TrafficNotes {
-    pub(super) fn new(maps: &Maps) -> Result<Self> {
-        Ok(Self {
-            table: maps.table("lb_traffic")?,
+    pub(super) fn new(maps: &Maps) -> Self {
+        Self {
+            table: maps.table(maps::TRAFFIC),
             wanted: BTreeSet::new(),
             waiting: BTreeSet::new(),
-        })
+        }
     }
 
     pub fn watch(&mut self, backend: &Backend) {
@@ -140,10 +152,10 @@ impl TrafficNotes {
     }
 
     pub(super) fn audit(&self) -> Result<u64> {
-        let mut balance = Balance::default();
-        self.wanted.iter().for_each(|key| balance.add(key, &()));
-        self.table.scan(&mut |key, _| balance.subtract(&key, &()))?;
-        if balance.is_even() {
+        let mut digest = SetDigest::default();
+        self.wanted.iter().for_each(|key| digest.add(key, &()));
+        self.table.scan(&mut |key, _| digest.subtract(&key, &()))?;
+        if digest.is_even() {
             return Ok(0);
         }
         let (mut present, mut strays) = (0, Vec::new());
@@ -189,7 +201,7 @@ pub struct Decision {
     pub is_drop: bool,
     /// `None` for the node's own sockets.
     pub client: Option<SocketAddr>,
-    pub dialled: SocketAddress,
+    pub original_destination: SocketAddress,
     pub backend: Option<Backend>,
 }
 
@@ -211,10 +223,10 @@ impl Rings {
                 ready.clear_ready();
             }
         });
-        let ring = |name| register(RingBuf::try_from(maps.aya(name)?)?);
+        let ring = |map: aya::maps::Map| register(RingBuf::try_from(map)?);
         Ok(Self {
-            signals: Signals(ring("lb_signals")?),
-            trace: Traces(ring("lb_trace")?),
+            signals: Signals(ring(maps.aya(maps::SIGNALS)?)?),
+            trace: Traces(ring(maps.aya(maps::TRACE)?)?),
         })
     }
 }
@@ -251,7 +263,7 @@ impl Traces {
                     name,
                     is_drop: *tally == Tally::Drops,
                     client: Some(client).filter(|client| !client.ip().is_unspecified()),
-                    dialled: encode::socket_address(&trace.caller.dialled),
+                    original_destination: encode::socket_address(&trace.caller.dialled),
                     backend: (trace.backend.port != 0)
                         .then(|| encode::socket_address(&trace.backend)),
                 })

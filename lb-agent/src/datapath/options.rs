@@ -56,6 +56,15 @@ pub struct Options {
     )]
     pub direct_forwarding: Switch,
 
+    /// Whether the node's own sockets reach ClusterIPs through a link of the agent's, so that they get retries
+    #[arg(
+        long,
+        env = "HOLDFAST_NODE_PACKET_NAT",
+        value_name = "SWITCH",
+        default_value = "on"
+    )]
+    pub node_packet_nat: Switch,
+
     /// Count packets and bytes for each Service, at the cost of a look-up for each packet and of series for each Service
     #[arg(long, env = "HOLDFAST_SERVICE_METRICS")]
     pub service_metrics: bool,
@@ -85,7 +94,7 @@ pub struct Options {
     #[arg(long, env = "HOLDFAST_MAX_FLOWS", value_name = "N", default_value_t = 262_144, value_parser = size())]
     pub max_flows: u32,
 
-    /// Room for opening, closing and short flows, in each family; the oldest make way
+    /// Room for opening, closing and short flows, in each family; finished ones make way first
     #[arg(long, env = "HOLDFAST_MAX_RECENT_FLOWS", value_name = "N", default_value_t = 32_768, value_parser = size())]
     pub max_recent_flows: u32,
 
@@ -147,6 +156,18 @@ impl Options {
             "--xdp-interface does nothing while XDP is off; add --xdp native"
         );
         Ok(())
+    }
+}
+
+#[cfg(test)]
+impl Options {
+    pub fn from_flags(flags: &[&str]) -> Self {
+        #[derive(clap::Parser)]
+        struct Flags {
+            #[command(flatten)]
+            options: Options,
+        }
+        <Flags as clap::Parser>::parse_from(["test"].iter().chain(flags)).options
     }
 }
 

@@ -1,24 +1,35 @@
-//! `lb_state`, which both the main task and the interface task write.
+//! `lb_state` and `lb_settings`: one value each, which several threads write.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result};
-use bytemuck::Zeroable;
-use lb_common::{Address, State};
+use bytemuck::{Pod, Zeroable};
+use lb_common::{Address, Settings, State};
 use socket2::{Domain, Socket, Type};
 
 use super::{
+    maps::table::{Map, Table},
     options::{Options, Switch},
-    table::{Map, Table},
 };
 
 #[derive(Clone)]
-pub struct SharedState {
-    table: Table<u32, State>,
-    wanted: Arc<Mutex<State>>,
+pub struct Shared<T> {
+    table: Table<u32, T>,
+    wanted: Arc<Mutex<T>>,
 }
 
-impl SharedState {
+impl Shared<Settings> {
+    /// Keeps the secret by which an earlier agent's young flows were placed.
+    pub fn adopt(table: Table<u32, Settings>) -> Result<Self> {
+        let mut settings = table.get(&0).context("cannot read lb_settings")?;
+        if settings.secret == 0 {
+            settings.secret = getrandom::u64().context("cannot get random numbers")?;
+        }
+        Self::new(table, settings)
+    }
+}
+
+impl Shared<State> {
     /// Keeps what an earlier agent's flows and maps depend on, and sets the rest from the flags.
     pub fn adopt(table: Table<u32, State>, options: &Options) -> Result<Self> {
         let old = table.get(&0).context("cannot read lb_state")?;
@@ -34,7 +45,7 @@ impl SharedState {
                 old.seed
             },
             direct: (options.direct_forwarding == Switch::On).into(),
-            tracing: 0,
+            tracing: tracing::enabled!(tracing::Level::DEBUG).into(),
             pod_networks: Zeroable::zeroed(),
             pod_masks: Zeroable::zeroed(),
             ..old
@@ -47,36 +58,52 @@ impl SharedState {
                 octets: (u128::MAX << host_bits).to_be_bytes(),
             };
         }
-        table.put(&0, &state)?;
+        Self::new(table, state)
+    }
+
+    /// Makes every flow look up its next hop again.
+    pub fn turn_route_epoch(&self) {
+        self.edit(|state| state.route_epoch = state.route_epoch.wrapping_add(1));
+    }
+
+    /// Makes every UDP flow check that its backend still serves.
+    pub fn turn_udp_epoch(&self) {
+        self.edit(|state| state.udp_epoch = state.udp_epoch.wrapping_add(1));
+    }
+}
+
+impl<T: Pod + PartialEq> Shared<T> {
+    fn new(table: Table<u32, T>, value: T) -> Result<Self> {
+        table.put(&0, &value)?;
         Ok(Self {
             table,
-            wanted: Arc::new(Mutex::new(state)),
+            wanted: Arc::new(Mutex::new(value)),
         })
     }
 
-    fn lock(&self) -> MutexGuard<'_, State> {
+    fn lock(&self) -> MutexGuard<'_, T> {
         self.wanted.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn get(&self) -> State {
+    pub fn get(&self) -> T {
         *self.lock()
     }
 
-    pub fn edit(&self, edit: impl FnOnce(&mut State)) {
-        let mut state = self.lock();
-        edit(&mut state);
-        if let Err(error) = self.table.put(&0, &state) {
-            tracing::error!("cannot write lb_state: {error}");
+    pub fn edit(&self, edit: impl FnOnce(&mut T)) {
+        let mut value = self.lock();
+        edit(&mut value);
+        if let Err(error) = self.table.put(&0, &value) {
+            tracing::error!("cannot write {}: {error}", self.table.managed().spec.name);
         }
     }
 
     /// Returns 1 if it had to be repaired.
     pub fn audit(&self) -> Result<u64> {
-        let state = self.lock();
-        if self.table.get(&0) == Some(*state) {
+        let value = self.lock();
+        if self.table.get(&0) == Some(*value) {
             return Ok(0);
         }
-        self.table.put(&0, &state)?;
+        self.table.put(&0, &value)?;
         Ok(1)
     }
 }

@@ -14,8 +14,8 @@ use std::{
 use aya_obj::generated::{bpf_attach_type, bpf_cmd};
 use bytemuck::{Pod, Zeroable};
 
-/// Entries read by one system call.
-const BATCH: usize = 1024;
+/// How much of a map one system call reads.
+const BATCH_BYTES: usize = 48 << 10;
 
 /// # Safety
 ///
@@ -180,6 +180,56 @@ pub fn effective_programs(cgroup: BorrowedFd, hook: bpf_attach_type) -> io::Resu
     Ok(ids)
 }
 
+/// Runs a TC program on a frame, and returns its result.
+pub fn run_program(program: BorrowedFd, frame: &[u8]) -> io::Result<u32> {
+    #[repr(C)]
+    #[derive(Clone, Copy, Pod, Zeroable)]
+    struct Attributes {
+        program: u32,
+        result: u32,
+        size: u32,
+        size_out: u32,
+        frame: u64,
+        /// The kernel writes to some of these, whatever length we give.
+        rest: [u64; 7],
+    }
+
+    let mut attributes = Attributes {
+        program: raw(program),
+        size: frame.len() as u32,
+        frame: frame.as_ptr() as u64,
+        ..Zeroable::zeroed()
+    };
+    // SAFETY: `frame` outlives the call, and there is no buffer for output.
+    unsafe { bpf(bpf_cmd::BPF_PROG_TEST_RUN, &mut attributes) }?;
+    Ok(attributes.result)
+}
+
+pub fn load_btf(btf: &[u8]) -> io::Result<OwnedFd> {
+    #[repr(C)]
+    #[derive(Clone, Copy, Pod, Zeroable)]
+    struct Attributes {
+        btf: u64,
+        log: u64,
+        size: u32,
+        /// The kernel may write the log's size here.
+        rest: [u32; 3],
+    }
+
+    let mut attributes = Attributes {
+        btf: btf.as_ptr() as u64,
+        size: btf.len() as u32,
+        ..Zeroable::zeroed()
+    };
+    // SAFETY: `btf` outlives the call, which returns a new descriptor.
+    unsafe {
+        Ok(OwnedFd::from_raw_fd(bpf(
+            bpf_cmd::BPF_BTF_LOAD,
+            &mut attributes,
+        )?))
+    }
+}
+
 /// Any map that is not per CPU, with keys and values as bytes.
 pub struct RawMap {
     fd: OwnedFd,
@@ -239,6 +289,22 @@ impl RawMap {
         self.element(bpf_cmd::BPF_MAP_DELETE_ELEM, key, std::ptr::null(), 0)
     }
 
+    pub fn count(&self) -> io::Result<usize> {
+        let mut entries = 0;
+        self.scan(|_, _| entries += 1)?;
+        Ok(entries)
+    }
+
+    pub fn copy_to(&self, target: &Self) -> io::Result<()> {
+        let mut result = Ok(());
+        self.scan(|key, value| {
+            if result.is_ok() {
+                result = target.put(key, value, 0);
+            }
+        })?;
+        result
+    }
+
     /// Calls `visit` with every key and value.
     pub fn scan(&self, mut visit: impl FnMut(&[u8], &[u8])) -> io::Result<()> {
         #[repr(C)]
@@ -253,7 +319,8 @@ impl RawMap {
         }
 
         let (key_size, value_size) = (self.info.key_size as usize, self.info.value_size as usize);
-        let (mut keys, mut values) = (vec![0; BATCH * key_size], vec![0; BATCH * value_size]);
+        let batch = BATCH_BYTES / (key_size + value_size);
+        let (mut keys, mut values) = (vec![0; batch * key_size], vec![0; batch * value_size]);
         // A bucket's number for a hash map, a key for the others.
         let mut cursor = vec![0u8; key_size.max(size_of::<u32>())];
         let cursor = cursor.as_mut_ptr() as u64;
@@ -264,7 +331,7 @@ impl RawMap {
                 stopped_at: cursor,
                 keys: keys.as_mut_ptr() as u64,
                 values: values.as_mut_ptr() as u64,
-                count: BATCH as u32,
+                count: batch as u32,
                 fd: raw(self.fd()),
             };
             // SAFETY: the buffers hold `count` keys and values, and the cursor either kind of position.

@@ -2,9 +2,9 @@
 
 use anyhow::Result;
 use aya::maps::{MapData, PerCpuHashMap};
-use lb_common::{Backend, Usage};
+use lb_common::{Backend, Usage, maps};
 
-use super::{encode, load::Maps};
+use super::{encode, maps::Maps};
 use crate::model::SocketAddress;
 
 type Key = [u32; size_of::<Backend>() / 4];
@@ -14,18 +14,18 @@ pub struct UsageMap(PerCpuHashMap<MapData, Key, Value>);
 
 impl UsageMap {
     pub(super) fn new(maps: &Maps) -> Result<Self> {
-        Ok(Self(maps.aya("lb_usage")?.try_into()?))
+        Ok(Self(maps.aya(maps::USAGE)?.try_into()?))
     }
 
-    /// Calls `visit` with each address that clients have dialled and one CPU's share of its
+    /// Calls `visit` with each address that clients have sent to and one CPU's share of its
     /// traffic. An address for which it returns false is no longer a frontend, and is forgotten.
     pub fn read(&mut self, mut visit: impl FnMut(&SocketAddress, Usage) -> bool) {
         let entries: Vec<_> = self.0.iter().flatten().collect();
         for (key, shares) in entries {
-            let dialled = encode::socket_address(&bytemuck::cast(key));
+            let frontend = encode::socket_address(&bytemuck::cast(key));
             if !shares
                 .iter()
-                .all(|share| visit(&dialled, bytemuck::cast(*share)))
+                .all(|share| visit(&frontend, bytemuck::cast(*share)))
             {
                 let _ = self.0.remove(&key);
             }

@@ -66,7 +66,7 @@ pub struct Pool {
     /// Sorted.
     pub backends: Vec<Backend>,
     /// UDP only: others that still serve, and so keep the flows they have. Sorted.
-    pub lingering: Vec<Backend>,
+    pub draining: Vec<Backend>,
     /// There are endpoints, though none that this pool may use: drop rather than refuse.
     pub drop_when_empty: bool,
     /// Every backend is evicted, so all are used.

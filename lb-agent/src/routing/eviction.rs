@@ -24,7 +24,7 @@ impl Evictions for NoEvictions {
 }
 
 /// The pool for the sorted backends `all`: the narrowest preferred subset that has a backend left.
-/// Those of the sorted `serving` that are neither in it nor evicted linger.
+/// Those of the sorted `serving` that are neither in it nor evicted are draining.
 pub fn pool(
     all: Vec<Backend>,
     preferred: &[Vec<Backend>],
@@ -43,14 +43,14 @@ pub fn pool(
     let fail_open = left.is_none() && !all.is_empty();
     // With nothing left our own view is the likelier fault, so do what kube-proxy would.
     let backends = left.or_else(|| tiers().next().cloned()).unwrap_or_default();
-    let lingering = serving
+    let draining = serving
         .filter(|backend| {
             backends.binary_search(backend).is_err() && health.eviction(backend).is_none()
         })
         .collect();
     Pool {
         backends,
-        lingering,
+        draining,
         fail_open,
         drop_when_empty: false,
     }

@@ -272,9 +272,9 @@ impl Router {
     }
 
     /// The Service that a client reaches by dialling this address, which may be a NodePort.
-    pub fn service_at(&self, dialled: &SocketAddress) -> Option<&Name> {
-        self.owner(dialled)
-            .or_else(|| self.owner(&dialled.as_node_port()))
+    pub fn service_at(&self, destination: &SocketAddress) -> Option<&Name> {
+        self.owner(destination)
+            .or_else(|| self.owner(&destination.as_node_port()))
     }
 
     pub fn conflicts(&self) -> impl Iterator<Item = Conflict> {
@@ -345,13 +345,13 @@ fn route_adopted(frontend: &Frontend, health: &dyn Evictions) -> Routes {
         ..eviction::pool(
             pool.backends.clone(),
             &[],
-            pool.lingering.iter().copied(),
+            pool.draining.iter().copied(),
             health,
         )
     };
     let all: BTreeSet<_> = frontend
         .pools()
-        .flat_map(|pool| pool.backends.iter().chain(&pool.lingering))
+        .flat_map(|pool| pool.backends.iter().chain(&pool.draining))
         .collect();
     Routes {
         frontends: vec![Frontend {

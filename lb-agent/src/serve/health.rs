@@ -10,7 +10,7 @@ use super::http::{self, Response};
 #[derive(Clone, Debug, PartialEq)]
 pub struct Readiness {
     /// Why the node's Services cannot be relied on, if they cannot.
-    pub obstacle: Option<String>,
+    pub not_ready_reason: Option<String>,
     /// False once the Node is being removed, so that load balancers drain it.
     pub node_eligible: bool,
 }
@@ -33,13 +33,13 @@ fn answer(path: &str, readiness: &Readiness) -> Response {
     let (is_ok, body) = match path {
         "/livez" => (true, body(true)),
         "/healthz" => {
-            let mut body = body(readiness.obstacle.is_none());
+            let mut body = body(readiness.not_ready_reason.is_none());
             body["nodeEligible"] = readiness.node_eligible.into();
-            if let Some(obstacle) = &readiness.obstacle {
-                body["reason"] = obstacle.as_str().into();
+            if let Some(not_ready_reason) = &readiness.not_ready_reason {
+                body["reason"] = not_ready_reason.as_str().into();
             }
             (
-                readiness.obstacle.is_none() && readiness.node_eligible,
+                readiness.not_ready_reason.is_none() && readiness.node_eligible,
                 body,
             )
         }

@@ -124,7 +124,8 @@ metrics! {
     retries: Counter = "Connections that the kernel started over",
     drops: Labelled<Counter> ["reason"] = "Packets dropped and socket calls denied",
     port_clashes: Counter = "Flows given another source port because their own was taken",
-    flow_table_full: Counter = "Flows that stayed among the recent ones because the table of established flows was full",
+    flow_table_full: Counter = "Attempts to store an established flow that found the table full",
+    waiting_flows_evicted: Counter = "Young flows that had to make way while they awaited a packet",
 
     map_entries: Labelled<Gauge> ["map"] = "Entries in a map",
     map_capacity: Labelled<Gauge> ["map"] = "Entries that a map can hold",

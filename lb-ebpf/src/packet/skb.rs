@@ -6,17 +6,18 @@
 use core::{ffi::c_void, mem::MaybeUninit, ptr};
 
 use aya_ebpf::{
-    bindings::{__sk_buff, BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR},
+    bindings::{__sk_buff, BPF_F_INGRESS, BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR},
     helpers::{
-        bpf_csum_update, bpf_l3_csum_replace, bpf_l4_csum_replace, bpf_redirect,
-        bpf_redirect_neigh, bpf_skb_load_bytes, bpf_skb_store_bytes,
+        bpf_clone_redirect, bpf_csum_update, bpf_l3_csum_replace, bpf_l4_csum_replace,
+        bpf_redirect, bpf_redirect_neigh, bpf_skb_change_head, bpf_skb_change_tail,
+        bpf_skb_load_bytes, bpf_skb_store_bytes,
     },
     programs::TcContext,
 };
 use bytemuck::Pod;
-use lb_common::{Delta, NextHop};
+use lb_common::{Delta, Hook, NextHop};
 
-use super::{IPV4_CHECKSUM, Macs, Packet, Verdict};
+use super::access::{ETHERNET_HEADER, IPV4_CHECKSUM, Macs, Mark, Packet, Verdict};
 
 /// Left in the control block by a redirect, so that our egress program lets the packet be. The IP
 /// stack clears these two words, so the mark cannot outlive the redirect.
@@ -26,9 +27,9 @@ const REDIRECTED: [u32; 2] = [u32::from_be_bytes(*b"hold"), u32::from_be_bytes(*
 /// so they spare the helper if they can.
 const LAST_PLAIN_HEADER: u32 = 54;
 
-pub struct Skb<const HOOK: u8> {
+/// `IP_HEADER` is where that header starts: after Ethernet's, or at 0 on a device without one.
+pub struct Skb<const HOOK: u8, const IP_HEADER: u32> {
     skb: *mut __sk_buff,
-    ip_header: u32,
 }
 
 /// Reads a field of the context. Volatile, as the verifier allows only whole, direct accesses.
@@ -39,13 +40,10 @@ macro_rules! field {
     };
 }
 
-impl<const HOOK: u8> Skb<HOOK> {
+impl<const HOOK: u8, const IP_HEADER: u32> Skb<HOOK, IP_HEADER> {
     #[inline(always)]
-    pub fn new(ctx: TcContext, ip_header: u32) -> Self {
-        Self {
-            skb: ctx.skb.skb,
-            ip_header,
-        }
+    pub fn new(ctx: TcContext) -> Self {
+        Self { skb: ctx.skb.skb }
     }
 
     /// `None` for a tagged frame: it is translated on its VLAN device, and only there.
@@ -59,18 +57,39 @@ impl<const HOOK: u8> Skb<HOOK> {
     pub fn take_redirect_mark(&self) -> bool {
         let marked = field!(self.cb[0]) == REDIRECTED[0] && field!(self.cb[1]) == REDIRECTED[1];
         if marked {
-            self.set_mark([0, 0]);
+            self.set_control_block([0, 0]);
         }
         marked
     }
 
     #[inline(always)]
-    fn set_mark(&self, [first, second]: [u32; 2]) {
+    fn set_control_block(&self, [first, second]: [u32; 2]) {
         // SAFETY: the context is valid, and `cb` is the program's to write.
         unsafe {
             (&raw mut (*self.skb).cb[0]).write_volatile(first);
             (&raw mut (*self.skb).cb[1]).write_volatile(second);
         }
+    }
+
+    #[inline(always)]
+    fn redirect(&self, ifindex: u32, flags: u32) -> Verdict {
+        if flags & BPF_F_INGRESS == 0 {
+            self.set_control_block(REDIRECTED);
+        }
+        // SAFETY: the helper only records the target.
+        unsafe { bpf_redirect(ifindex, flags.into()) };
+        Verdict::Redirect
+    }
+
+    /// A redirect needs an Ethernet header. The kernel removes it for a device that has none.
+    #[inline(always)]
+    fn add_link_header(&self) -> Option<()> {
+        if IP_HEADER != 0 {
+            return Some(());
+        }
+        // SAFETY: the context is valid.
+        done(unsafe { bpf_skb_change_head(self.skb, ETHERNET_HEADER, 0) })?;
+        self.store(size_of::<Macs>() as u32, &(field!(self.protocol) as u16))
     }
 
     #[inline(always)]
@@ -95,7 +114,7 @@ impl<const HOOK: u8> Skb<HOOK> {
     }
 }
 
-impl<const HOOK: u8> Packet for Skb<HOOK> {
+impl<const HOOK: u8, const IP_HEADER: u32> Packet for Skb<HOOK, IP_HEADER> {
     const IS_XDP: bool = false;
     const HOOK: u8 = HOOK;
 
@@ -111,7 +130,7 @@ impl<const HOOK: u8> Packet for Skb<HOOK> {
 
     #[inline(always)]
     fn read<T: Pod>(&self, offset: u32) -> Option<T> {
-        let offset = self.ip_header + offset;
+        let offset = IP_HEADER + offset;
         if offset <= LAST_PLAIN_HEADER
             && let start = field!(self.data) as usize + offset as usize
             && start + size_of::<T>() <= field!(self.data_end) as usize
@@ -125,21 +144,17 @@ impl<const HOOK: u8> Packet for Skb<HOOK> {
 
     #[inline(always)]
     fn write<T: Pod>(&self, offset: u32, value: &T) -> Option<()> {
-        self.store(self.ip_header + offset, value)
+        self.store(IP_HEADER + offset, value)
     }
 
     #[inline(always)]
     fn macs(&self) -> Option<Macs> {
-        if self.ip_header == 0 {
-            None
-        } else {
-            self.load(0)
-        }
+        if IP_HEADER == 0 { None } else { self.load(0) }
     }
 
     #[inline(always)]
     fn update_ipv4_checksum(&self, delta: Delta) -> Option<()> {
-        let offset = self.ip_header + IPV4_CHECKSUM;
+        let offset = IP_HEADER + IPV4_CHECKSUM;
         // SAFETY: the helper checks the offset.
         done(unsafe { bpf_l3_csum_replace(self.skb, offset, 0, delta.folded().into(), 0) })
     }
@@ -156,7 +171,7 @@ impl<const HOOK: u8> Packet for Skb<HOOK> {
     fn update_checksum(&self, offset: u32, pseudo: Delta, body: Delta, is_udp: bool) -> Option<()> {
         let udp = if is_udp { BPF_F_MARK_MANGLED_0 } else { 0 };
         let update = |delta: Delta, flags: u32| {
-            let offset = self.ip_header + offset;
+            let offset = IP_HEADER + offset;
             // SAFETY: the helper checks the offset.
             done(unsafe {
                 bpf_l4_csum_replace(self.skb, offset, 0, delta.folded().into(), flags.into())
@@ -168,21 +183,68 @@ impl<const HOOK: u8> Packet for Skb<HOOK> {
 
     #[inline(always)]
     fn send(&self, hop: &NextHop) -> Verdict {
-        if self.ip_header != 0 && self.store(0, &Macs::of(hop)).is_none() {
+        if self
+            .add_link_header()
+            .and_then(|()| self.store(0, &Macs::of(hop)))
+            .is_none()
+        {
             return Verdict::Drop;
         }
-        self.set_mark(REDIRECTED);
-        // SAFETY: the helper only records the target.
-        unsafe { bpf_redirect(hop.ifindex, 0) };
-        Verdict::Redirect
+        self.redirect(hop.ifindex, 0)
     }
 
     #[inline(always)]
     fn send_unresolved(&self, ifindex: u32) -> Verdict {
-        self.set_mark(REDIRECTED);
+        if self.add_link_header().is_none() {
+            return Verdict::Drop;
+        }
+        // The device may be a bridge, which clears the control block on the way to its port.
+        self.set_control_block(REDIRECTED);
+        self.set_mark(Mark::TRANSLATED);
         // SAFETY: the helper only records the target, and takes a null next hop.
         unsafe { bpf_redirect_neigh(ifindex, ptr::null_mut(), 0, 0) };
         Verdict::Redirect
+    }
+
+    #[inline(always)]
+    fn mark(&self) -> Mark {
+        Mark(field!(self.tc_index))
+    }
+
+    #[inline(always)]
+    fn set_mark(&self, mark: Mark) {
+        // SAFETY: the context is valid, and `tc_index` is the program's to write.
+        unsafe { (&raw mut (*self.skb).tc_index).write_volatile(mark.0) };
+    }
+
+    #[inline(always)]
+    fn resize(&self, length: u32) -> Option<()> {
+        // SAFETY: the helper checks the length.
+        done(unsafe { bpf_skb_change_tail(self.skb, IP_HEADER + length, 0) })
+    }
+
+    #[inline(always)]
+    fn turn_around(&self) -> Verdict {
+        let addressed = match self.macs() {
+            Some(macs) => self.store(0, &macs.swapped()),
+            None => self.add_link_header(),
+        };
+        let into_device = if HOOK == Hook::EGRESS {
+            BPF_F_INGRESS
+        } else {
+            0
+        };
+        self.set_mark(Mark::NONE);
+        addressed.map_or(Verdict::Drop, |()| {
+            self.redirect(self.ifindex(), into_device)
+        })
+    }
+
+    #[inline(always)]
+    fn receive_clone(&self) -> bool {
+        self.set_mark(Mark::CLONE);
+        // SAFETY: the context is valid. The clone is queued, so this program does not nest.
+        unsafe { bpf_clone_redirect(self.skb, self.ifindex(), BPF_F_INGRESS.into()) == 0 }
     }
 }
 

@@ -7,7 +7,7 @@ use aya_ebpf::{
     helpers::{bpf_get_netns_cookie, bpf_get_socket_cookie},
     programs::{SockAddrContext, SockContext},
 };
-use lb_common::{Address, Backend, Family, Ipv4};
+use lb_common::{Address, Family, Ipv4, L4Address};
 
 /// A call on a socket of family `A`. An IPv6 socket may name a mapped IPv4 address, which is
 /// exactly how the maps spell IPv4.
@@ -39,8 +39,24 @@ impl<A: Family> Socket<A> {
         unsafe { bpf_get_netns_cookie(self.call.cast()) }
     }
 
+    /// Whether the socket is bound to a device or to a loopback address, so that its packets cannot
+    /// follow a route to another device.
     #[inline(always)]
-    pub fn peer(&self) -> Backend {
+    pub fn is_confined(&self) -> bool {
+        // SAFETY: the context and its socket are valid for as long as the program runs.
+        unsafe {
+            let socket = (&raw const (*self.call).__bindgen_anon_1.sk).read_volatile();
+            let is_global_v6 = A::IS_V6 && (&raw const (*socket).src_ip6[0]).read_volatile() != 0;
+            let is_v4_loopback =
+                u32::from_be((&raw const (*socket).src_ip4).read_volatile()) >> 24 == 127;
+            // An IPv6 socket with an IPv6 source has 127.0.0.6 in the field for IPv4.
+            (is_v4_loopback && !is_global_v6)
+                || (&raw const (*socket).bound_dev_if).read_volatile() != 0
+        }
+    }
+
+    #[inline(always)]
+    pub fn peer(&self) -> L4Address {
         // SAFETY: the context is valid, and only the fields of this hook's family are read.
         unsafe {
             let word = |i: usize| (&raw const (*self.call).user_ip6[i]).read_volatile();
@@ -51,7 +67,7 @@ impl<A: Family> Socket<A> {
                     .widen()
             };
             let port = u16::from_be((&raw const (*self.call).user_port).read_volatile() as u16);
-            Backend::new(
+            L4Address::new(
                 address,
                 port,
                 (&raw const (*self.call).protocol).read_volatile() as u8,
@@ -60,7 +76,7 @@ impl<A: Family> Socket<A> {
     }
 
     #[inline(always)]
-    pub fn set_peer(&self, peer: &Backend) {
+    pub fn set_peer(&self, peer: &L4Address) {
         let words = peer.address.words();
         // SAFETY: the context is valid, and only the fields of this hook's family are written.
         unsafe {

@@ -6,7 +6,7 @@ use aya_ebpf::{helpers::bpf_redirect, programs::XdpContext};
 use bytemuck::Pod;
 use lb_common::{Delta, Hook, NextHop};
 
-use super::{ETHERNET_HEADER, IPV4_CHECKSUM, Macs, Packet, Verdict};
+use super::access::{ETHERNET_HEADER, IPV4_CHECKSUM, Macs, Packet, Verdict};
 
 const ETHERTYPE: u32 = 12;
 
@@ -109,11 +109,5 @@ impl Packet for Xdp {
         // SAFETY: the helper only records the target.
         unsafe { bpf_redirect(hop.ifindex, 0) };
         Verdict::Redirect
-    }
-
-    /// XDP has no neighbour table. `route::can_send` keeps such packets from getting this far.
-    #[inline(always)]
-    fn send_unresolved(&self, _: u32) -> Verdict {
-        Verdict::Drop
     }
 }

@@ -16,9 +16,11 @@ use bytemuck::Pod;
 
 use crate::shared::*;
 
+const SHORTEST_TCP_FRAME: usize = TRANSPORT_V4 + 20;
 const ETHERTYPE: usize = 12;
 const IPV4_VERSION: usize = 14;
 const IPV4_ID: usize = 18;
+const IPV4_TTL: usize = 22;
 const IPV4_PROTOCOL: usize = 23;
 const IPV4_CHECKSUM: usize = 24;
 const IPV4_SOURCE: usize = 26;
@@ -26,6 +28,7 @@ const IPV4_DESTINATION: usize = 30;
 const IPV6_DESTINATION: usize = 38;
 // From the start of the transport header.
 const DESTINATION_PORT: usize = 2;
+const TCP_FLAGS: usize = 13;
 const TCP_WINDOW: usize = 14;
 const TCP_CHECKSUM: usize = 16;
 const TCP_URGENT: usize = 18;
@@ -145,17 +148,27 @@ pub fn feed(_: XdpContext) -> u32 {
 /// Counts and drops the packets that the sink expects.
 #[xdp]
 pub fn sink_xdp(ctx: XdpContext) -> u32 {
-    count(ctx.data(), ctx.data_end()).map_or(XDP_PASS, |()| XDP_DROP)
+    count(ctx.data(), ctx.data_end(), true).map_or(XDP_PASS, |()| XDP_DROP)
 }
 
 #[classifier]
 pub fn sink_tc(ctx: TcContext) -> i32 {
-    count(ctx.data(), ctx.data_end()).map_or(TC_ACT_UNSPEC, |()| TC_ACT_SHOT)
+    count(ctx.data(), ctx.data_end(), false).map_or(TC_ACT_UNSPEC, |()| TC_ACT_SHOT)
 }
 
 #[inline(always)]
-fn count(start: usize, end: usize) -> Option<()> {
-    let (sink, frame) = (value(&SINK, 0)?, Frame::<FRAME_V4>::new(start, end)?);
+fn count(start: usize, end: usize, is_xdp: bool) -> Option<()> {
+    let (sink, frame) = (
+        value(&SINK, 0)?,
+        Frame::<SHORTEST_TCP_FRAME>::new(start, end)?,
+    );
+    if sink.port == 0 {
+        let is_forwarded = frame.get::<[u8; 2]>(IPV4_TTL) == [FORWARDED_TTL, 6];
+        // A packet socket, which comes between XDP and TC, is to see the ports that SYNs were given.
+        let is_syn = frame.get::<u8>(TRANSPORT_V4 + TCP_FLAGS) == 0x02;
+        return (is_forwarded && !(is_xdp && is_syn)).then(|| sink.packets += 1);
+    }
+    let frame = Frame::<FRAME_V4>::new(start, end)?;
     let destination = |transport| {
         (
             frame.get(transport - 4),

@@ -14,6 +14,9 @@ pub const FRAME_V6: usize = 80;
 pub const TRANSPORT_V4: usize = 34;
 pub const TRANSPORT_V6: usize = 54;
 
+/// That of the benchmarks' frames once a node has sent them on, and of none of the node's own.
+pub const FORWARDED_TTL: u8 = 63;
+
 /// What to replay, and how far that has come.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -56,7 +59,7 @@ pub struct FloorFlow {
 pub struct Sink {
     /// The last four bytes of the destination address, in network byte order.
     pub address: u32,
-    /// In network byte order.
+    /// In network byte order. Zero stands for every IPv4 TCP segment with [`FORWARDED_TTL`].
     pub port: u16,
     pub is_v6: u16,
     pub packets: u64,

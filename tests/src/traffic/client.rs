@@ -174,7 +174,8 @@ impl Connection {
         Ok((&self.socket).write_all(bytes)?)
     }
 
-    pub(super) fn receive(&self) -> Result<Vec<u8>, Failure> {
+    /// Waits for a datagram.
+    pub fn receive(&self) -> Result<Vec<u8>, Failure> {
         let mut datagram = vec![0; LARGEST_DATAGRAM];
         let length = (&self.socket).read(&mut datagram)?;
         datagram.truncate(length);

@@ -8,12 +8,14 @@ mod dns;
 mod http;
 mod load;
 mod poller;
+mod rate;
 mod server;
 
 pub use client::{Answer, Connection, Dial, Failure, Outcome};
 pub use http::Response;
 pub use load::{Attempt, Load, Timeline};
 pub(crate) use poller::Poller;
+pub use rate::{Rate, Tally, nth_source};
 pub use server::Server;
 
 const QUESTION: &[u8] = b"who?\n";

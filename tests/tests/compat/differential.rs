@@ -73,16 +73,12 @@ fn play(proxy: Proxy, mut random: Rng) -> Vec<Round> {
         w.settle();
         let paths: Vec<_> = subjects
             .iter()
-            .flat_map(|subject| {
-                let exists = subject.written.contains_key(&THE_SERVICE);
-                let paths = subject.paths(&w, &mut random);
-                paths.into_iter().map(move |path| (path, exists))
-            })
+            .flat_map(|subject| subject.paths(&w, &mut random))
             .collect();
         let outcomes = thread::scope(|scope| {
             let probes: Vec<_> = paths
                 .iter()
-                .map(|&(path, exists)| (path, scope.spawn(move || observe(path, exists))))
+                .map(|&path| (path, scope.spawn(move || observe(path))))
                 .collect();
             probes
                 .into_iter()
@@ -100,16 +96,16 @@ fn play(proxy: Proxy, mut random: Rng) -> Vec<Round> {
     (0..ROUNDS).map(round).collect()
 }
 
-fn observe(path: Path, service_exists: bool) -> Outcomes {
+fn observe(path: Path) -> Outcomes {
     let mut outcomes = Outcomes::new();
     for _ in 0..REQUESTS {
         outcomes.insert(match path.dial().timeout(PATIENCE).ask() {
             Ok(answer) => Ok(answer.server),
             // A marked difference: how the node itself learns of a drop.
-            Err(Failure::Denied) if path.protocol == Protocol::Tcp => Err(Failure::TimedOut),
-            // Another: kube-proxy drops at a ClusterIP that no Service has, and we leave it alone.
-            Err(Failure::Denied) if !service_exists => Err(Failure::TimedOut),
-            Err(failure) => Err(path.blur(failure)),
+            Err(failure) => Err(match path.blur(failure) {
+                Failure::Denied => Failure::TimedOut,
+                failure => failure,
+            }),
         });
         if outcomes.iter().any(Result::is_err) {
             break;

@@ -161,6 +161,19 @@ impl World {
         self.settle();
     }
 
+    /// Like [`publish`](Self::publish), and waits until Holdfast translates each of the node's own
+    /// packets for it. Until then its socket hooks serve.
+    pub fn publish_for_node(
+        &self,
+        service: &Service,
+        endpoints: impl IntoIterator<Item = impl Into<Endpoint>>,
+    ) {
+        self.publish(service, endpoints);
+        if self.is_holdfast() {
+            self.here().agent().wait_for_routes(service.cluster_ips());
+        }
+    }
+
     /// Waits until every proxy has acted on all the Services and slices written so far.
     ///
     /// This is what lets a row check once instead of retrying, and check that something does *not*

@@ -4,10 +4,15 @@ use std::thread;
 use std::time::Duration;
 
 use lb_tests::Protocol::{Tcp, Udp};
+use lb_tests::{Family, Proxy};
+use serde_json::json;
 
-use crate::world::{Backend, EVICTIONS, Kind, PROBES, World};
+use crate::world::{Backend, EVICTIONS, Kind, PATIENT, PROBES, World, assert_served_by, finish};
 
-crate::tests![a_minute_of_probing_shows_a_server_no_connection_and_no_datagram];
+crate::tests![
+    a_minute_of_probing_shows_a_server_no_connection_and_no_datagram,
+    a_probe_that_would_be_balanced_counts_for_nothing,
+];
 
 fn a_minute_of_probing_shows_a_server_no_connection_and_no_datagram() {
     let w = World::new();
@@ -42,4 +47,41 @@ fn a_minute_of_probing_shows_a_server_no_connection_and_no_datagram() {
         [0; 3]
     );
     assert_eq!(w.here().metric(EVICTIONS), 0.0);
+}
+
+/// The backends' own addresses are the Service's external IPs, on this node and on theirs.
+fn a_probe_that_would_be_balanced_counts_for_nothing() {
+    const PORT: u16 = Kind::Web as u16;
+    let w = World::new();
+    let (living, dying) = (w.lab.node(0), w.there());
+    let mut web = w.draft("on-the-nodes", Kind::Web);
+    let addresses = [living, dying].map(|node| node.addresses().both());
+    web.service = web
+        .service
+        .spec(json!({ "externalIPs": addresses.as_flattened() }));
+    let servers = [living, dying].map(|node| node.serve_as(node.name(), &[Tcp], PORT));
+    w.lab
+        .apply(&web.service.slices([living.endpoint(), dying.endpoint()]));
+    w.lab.apply(&web.service);
+    for node in [living, dying] {
+        node.start_proxy(Proxy::holdfast());
+        node.wait_for_proxy();
+    }
+    servers[1].stop();
+
+    let load = web.load(&w.client, PATIENT);
+    w.await_metric(&format!("{PROBES}{{outcome=\"inconclusive\"}}"), 12.0);
+    assert_served_by(&finish(load), &[living.name()]);
+    for node in w.lab.nodes() {
+        for backend in node.agent().backends() {
+            let is_living = Family::BOTH
+                .map(|family| living.address(family))
+                .contains(&backend.address);
+            assert_ne!(
+                backend.state,
+                if is_living { "evicted" } else { "healthy" },
+                "{backend:?}"
+            );
+        }
+    }
 }

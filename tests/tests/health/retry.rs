@@ -28,6 +28,7 @@ enum Agent {
 fn no_connection_fails(death: Death, agent: Agent) {
     let w = World::new();
     let web = w.expose(Kind::Web);
+    w.here().agent().wait_for_routes(web.service.cluster_ips());
     if agent == Killed {
         w.here().proxy().kill();
     }
@@ -36,6 +37,7 @@ fn no_connection_fails(death: Death, agent: Agent) {
     let node_ports = Family::BOTH.map(|family| web.node_port(w.here(), family));
     let loads = [
         web.load(&w.client, PATIENT),
+        web.load(w.here(), PATIENT),
         web.load_at(w.lab.outside(), node_ports, PATIENT),
     ];
     next(&loads[0], 40);
@@ -54,6 +56,7 @@ fn no_connection_fails(death: Death, agent: Agent) {
 fn the_client_is_refused_when_every_backend_refuses(agent: Agent) {
     let w = World::new();
     let web = w.expose(Kind::Web);
+    w.here().agent().wait_for_routes(web.service.cluster_ips());
     if agent == Killed {
         w.here().proxy().kill();
     }
@@ -63,6 +66,7 @@ fn the_client_is_refused_when_every_backend_refuses(agent: Agent) {
     let node_ports = Family::BOTH.map(|family| web.node_port(w.here(), family));
     let loads = [
         web.load(&w.client, PATIENT),
+        web.load(w.here(), PATIENT),
         web.load_at(w.lab.outside(), node_ports, PATIENT),
     ];
     next(&loads[0], 20);

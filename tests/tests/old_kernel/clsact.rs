@@ -6,7 +6,7 @@ use std::fs;
 use aya::programs::loaded_programs;
 use lb_tests::{Family, Lab, Protocol, Proxy, Shape, Source};
 
-const PROGRAMS: [&str; 14] = [
+const PROGRAMS: [&str; 15] = [
     "lb_ingress",
     "lb_egress",
     "lb_ingress_l3",
@@ -21,6 +21,7 @@ const PROGRAMS: [&str; 14] = [
     "lb_peername4",
     "lb_peername6",
     "lb_release",
+    "lb_sweep",
 ];
 
 pub fn connections_outlive_the_agent() {
@@ -41,6 +42,7 @@ pub fn connections_outlive_the_agent() {
     // Emulation is too slow for the probes' time-outs.
     node.start_proxy(Proxy::holdfast_with(&["--health=off", "--xdp=generic"]));
     node.wait_for_proxy();
+    node.agent().wait_for_routes(web.cluster_ips());
     let loaded = loaded_programs()
         .flatten()
         .filter_map(|program| Some(program.name_as_str()?.to_owned()));
@@ -49,7 +51,10 @@ pub fn connections_outlive_the_agent() {
         PROGRAMS.map(String::from).into()
     );
     let qdiscs = || node.run("tc qdisc show").matches("qdisc clsact").count();
-    assert_eq!(qdiscs(), ["eth0", "tun0", &client.device()].len());
+    assert_eq!(
+        qdiscs(),
+        ["eth0", "tun0", "holdfast1", &client.device()].len()
+    );
 
     let connect = || {
         let calls = Family::BOTH.into_iter().flat_map(|family| {

@@ -1,6 +1,5 @@
 //! Ten times as many flows as the tables hold.
 
-use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
 use etherparse::PacketBuilder;
@@ -31,20 +30,7 @@ fn assert_survives(flood: impl Fn(&World, &Service, Family)) {
         eventually("the victim answers", SETTLE, || host.ask(Protocol::Udp, to));
     }
     let traffic = w.traffic();
-    let established = || {
-        let entries = ["lb_flows4", "lb_flows6"]
-            .map(|map| w.here().agent().dump(map))
-            .concat();
-        entries
-            .into_iter()
-            .map(|entry| (entry["key"].to_string(), entry["value"].to_string()))
-            .collect::<BTreeMap<_, _>>()
-    };
-    let (selected, entries, memory) = (
-        w.here().metric(SELECTED),
-        established(),
-        w.agent_resident_kibibytes(),
-    );
+    let (selected, memory) = (w.here().metric(SELECTED), w.agent_resident_kibibytes());
 
     for family in Family::BOTH {
         flood(&w, &victim, family);
@@ -54,8 +40,9 @@ fn assert_survives(flood: impl Fn(&World, &Service, Family)) {
         "the flood did not arrive"
     );
     eventually("the flood has left no established flow", SETTLE, || {
-        let mut left = established();
-        left.retain(|key, _| !entries.contains_key(key));
+        let maps = ["lb_flows4", "lb_flows6"];
+        let mut left = maps.map(|map| w.here().agent().dump(map)).concat();
+        left.retain(|entry| entry["value"]["to"]["ports"]["destination"] == TARGET + 1);
         if left.is_empty() { Ok(()) } else { Err(left) }
     });
     traffic.finish();

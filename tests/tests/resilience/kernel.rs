@@ -40,10 +40,18 @@ impl World {
     }
 
     pub fn inventory(&self) -> Inventory {
-        let mut lines: Vec<_> = self
-            .pins()
-            .into_iter()
-            .map(|pin| format!("pin {pin}"))
+        // The host link comes a little after the start, and with a new index after a cleanup.
+        let host_link = eventually("the host link is attached", SETTLE, || {
+            let status: Value = self.here().agent().json("status");
+            let mut interfaces = status["interfaces"].as_array()?.iter();
+            Some(interfaces.find(|interface| interface["role"] == "host")?["index"].clone())
+        });
+        let pins = self.pins().into_iter();
+        let mut lines: Vec<_> = pins
+            .map(|pin| match pin.strip_suffix(&format!("_{host_link}")) {
+                Some(stem) => format!("pin {stem} of the host link"),
+                None => format!("pin {pin}"),
+            })
             .collect();
         lines.extend(
             self.programs()
@@ -59,14 +67,10 @@ impl World {
                     .map(|entry| format!("{map} {}", describe(entry))),
             );
         };
-        for map in [
-            "lb_frontends",
-            "lb_sources",
-            "lb_interfaces",
-            "lb_addresses",
-        ] {
+        for map in ["lb_frontends", "lb_sources", "lb_addresses"] {
             add(map, Value::to_string);
         }
+        add("lb_interfaces", |entry| entry["value"].to_string());
         // Which backend has which slot depends on the order of changes, and traffic notes on traffic.
         for map in ["lb_backends", "lb_members", "lb_traffic"] {
             add(map, |entry| entry["key"].to_string());

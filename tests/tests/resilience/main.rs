@@ -5,6 +5,8 @@ mod bad_input;
 mod capacity;
 mod fake_apiserver;
 mod floods;
+mod flow_tables;
+mod host_link;
 mod kernel;
 mod listeners;
 mod manifests;

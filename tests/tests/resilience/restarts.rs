@@ -60,9 +60,8 @@ fn upgrades_and_rollbacks_fail_no_connection_and_leak_nothing() {
     let w = World::start(from_files().offload(false), &[]);
     let (before, traffic) = (w.inventory(), w.traffic());
     let capacity = || {
-        MapInfo::from_pin(w.here().agent().bpffs().join("lb_backends"))
-            .unwrap()
-            .max_entries()
+        w.here()
+            .metric(r#"holdfast_map_capacity{map="lb_backends"}"#) as u32
     };
     let default_capacity = capacity();
 
@@ -88,6 +87,8 @@ fn upgrades_and_rollbacks_fail_no_connection_and_leak_nothing() {
             w.programs().keys().all(|id| !old.contains_key(id))
         });
         assert_eq!(capacity(), backends);
+        let map = MapInfo::from_pin(w.here().agent().bpffs().join("lb_backends"));
+        assert!(map.unwrap().max_entries() <= backends);
         traffic.assert_unbroken();
 
         // The running programs must be reading the maps that the agent now writes.
@@ -282,6 +283,12 @@ fn the_programs_log_reaches_the_agents_at_debug_level_only() {
     w.start_agent(&["--log-level=debug"]);
     call_from(41_001);
     w.wait_for_log(&["DEBUG", "from port 41001"]);
+    let node_port = w.here().port(Family::V4, w.web.node_port(PORT));
+    w.here().ask(Protocol::Tcp, node_port).unwrap();
+    w.wait_for_log(&[
+        "DEBUG",
+        &format!("socket that calls port {}", node_port.port()),
+    ]);
 
     w.restart_agent(&[]);
     call_from(41_002);

@@ -13,7 +13,7 @@ fn cleanup_leaves_only_what_is_not_ours_and_kube_proxy_takes_over() {
     // Another's program, which passes every packet on.
     node.run("tc qdisc add dev eth0 clsact && tc filter add dev eth0 ingress bpf direct-action bytecode '1,6 0 0 4294967295'");
     let devices = || {
-        node.run("tc qdisc show; tc filter show dev eth0 ingress; tc filter show dev eth0 egress; ip link show eth0")
+        node.run("tc qdisc show; tc filter show dev eth0 ingress; tc filter show dev eth0 egress; ip link; ip rule; ip -6 rule")
     };
     let before = devices();
 

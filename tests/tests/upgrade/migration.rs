@@ -7,7 +7,7 @@ use std::{fs, thread};
 use aya::maps::MapInfo;
 use aya::programs::links::{FdLink, PinnedLink};
 use lb_tests::Protocol::Tcp;
-use lb_tests::{Lab, Proxy, SETTLE, Source, Xdp};
+use lb_tests::{Lab, Proxy, SETTLE, Source, Xdp, eventually};
 
 use crate::world::World;
 
@@ -124,7 +124,7 @@ fn kills_in_mid_migration_on_clsact_lose_nothing() {
 }
 
 #[test]
-fn the_way_back_breaks_nothing_or_is_refused_while_the_node_forwards() {
+fn the_release_refuses_the_new_pins_while_the_node_forwards_and_runs_after_a_cleanup() {
     let builder = Lab::builder().source(Source::Files);
     let w = World::start(builder, Proxy::released_with(&[]));
     w.here().proxy().stop();
@@ -132,8 +132,20 @@ fn the_way_back_breaks_nothing_or_is_refused_while_the_node_forwards() {
     let traffic = w.traffic();
     w.here().proxy().stop();
 
-    w.start_proxy(Proxy::released_with(&[]));
+    w.here().start_proxy(Proxy::released_with(&[]));
+    let released = w.here().proxy();
+    eventually("the release gives up", SETTLE, || !released.is_running());
+    let log = released.log();
+    assert!(
+        log.contains("layout 2") && log.contains("lb-agent cleanup"),
+        "{log}"
+    );
     traffic.finish();
+
+    w.start_proxy(Proxy::holdfast());
+    w.here().proxy().stop();
+    w.here().agent().cleanup();
+    w.start_proxy(Proxy::released_with(&[]));
     for (host, to) in w.paths(&w.web) {
         host.ask(Tcp, to).unwrap();
     }

@@ -102,6 +102,12 @@ impl Attacher {
         self.has_tcx_pin(index) || self.prefers_tcx
     }
 
+    pub fn has_tc(&self, index: u32) -> bool {
+        self.attached
+            .get(&index)
+            .is_some_and(|attachment| attachment.tc.is_ok())
+    }
+
     pub fn has_xdp(&self, index: u32) -> bool {
         self.attached
             .get(&index)

@@ -5,28 +5,37 @@
 
 mod attach;
 mod clsact;
+mod host;
+mod host_link;
+mod host_routes;
+mod kube_proxy;
+mod mirror;
 mod roles;
 mod sysctls;
 mod topology;
 
-use std::{collections::BTreeMap, net::IpAddr, time::Duration};
+use std::{net::IpAddr, time::Duration};
 
 use anyhow::{Context, Result};
 use aya::Ebpf;
-use bytemuck::Pod;
-use lb_common::{Address, Interface, NodePorts};
+use lb_common::{Address, Interface, NodePorts, Settings, State, maps};
 use serde::{Deserialize, Serialize};
-use tokio::sync::{oneshot, watch};
+use tokio::sync::{mpsc, oneshot, watch};
 
-use self::{attach::Attacher, roles::Plan, topology::Watcher};
-pub use self::{attach::has_tcx, clsact::detach_all};
+use self::{
+    attach::Attacher, host::Host, host_link::HOOKED_END, host_routes::HostRoutes, mirror::Mirror,
+    roles::Plan, topology::Watcher,
+};
+pub use self::{
+    attach::has_tcx, clsact::detach_all, host::NodeSockets, host_link::remove_host_link,
+};
 use super::{
     Repairs,
-    load::Maps,
-    options::Options,
+    flows::SharedReport,
+    maps::Maps,
+    options::{Options, Switch},
     pins::Pins,
-    state::SharedState,
-    table::{Map, Table, reconcile},
+    state::Shared,
 };
 
 const AUDIT_INTERVAL: Duration = Duration::from_millis(500);
@@ -36,6 +45,7 @@ const AUDIT_INTERVAL: Duration = Duration::from_millis(500);
 pub struct Network {
     pub interfaces: Vec<InterfaceStatus>,
     pub node_port_addresses: Vec<IpAddr>,
+    pub node_sockets: NodeSockets,
     pub problems: Vec<String>,
     /// How often an uplink has come back up.
     pub uplinks_restored: u64,
@@ -56,18 +66,28 @@ pub struct InterfaceStatus {
     pub problem: Option<String>,
 }
 
+/// What the interface task shares with the rest of the agent.
+pub struct Inputs {
+    pub options: Options,
+    pub state: Shared<State>,
+    pub settings: Shared<Settings>,
+    pub flows: SharedReport,
+    pub node_addresses: watch::Receiver<Vec<IpAddr>>,
+    /// Addresses, each with whether it is now a ClusterIP and nothing else.
+    pub cluster_ips: mpsc::UnboundedReceiver<Vec<(IpAddr, bool)>>,
+}
+
 /// Returns once the interfaces that exist now are attached.
 pub async fn spawn(
     ebpf: Ebpf,
     maps: &Maps,
     pins: Pins,
-    state: SharedState,
-    options: Options,
-    node_addresses: watch::Receiver<Vec<IpAddr>>,
+    inputs: Inputs,
 ) -> Result<watch::Receiver<Network>> {
-    let (interfaces, addresses) = (
-        Mirror::new(maps.table("lb_interfaces")?),
-        Mirror::new(maps.table("lb_addresses")?),
+    let (interfaces, addresses, cluster_ips) = (
+        Mirror::new(maps.table(maps::INTERFACES)),
+        Mirror::new(maps.table(maps::ADDRESSES)),
+        maps.table(maps::CLUSTER_IPS),
     );
     let (status, network) = watch::channel(Network::default());
     let (started, has_started) = oneshot::channel();
@@ -79,15 +99,16 @@ pub async fn spawn(
             let watcher = Watcher::start()
                 .await
                 .context("cannot list the node's interfaces")?;
-            let attacher = Attacher::new(ebpf, pins, &options, watcher.handle())?;
+            let attacher = Attacher::new(ebpf, pins, &inputs.options, watcher.handle())?;
+            let routes = HostRoutes::adopt(watcher.handle(), cluster_ips)?;
+            let is_enabled = inputs.options.node_packet_nat == Switch::On;
             let mut task = Task {
+                host: Host::new(watcher.handle(), routes, is_enabled),
                 watcher,
                 attacher,
                 interfaces,
                 addresses,
-                state,
-                options,
-                node_addresses,
+                inputs,
                 status,
                 plan: Plan::default(),
             };
@@ -129,9 +150,8 @@ struct Task {
     attacher: Attacher,
     interfaces: Mirror<u32, Interface>,
     addresses: Mirror<Address, u32>,
-    state: SharedState,
-    options: Options,
-    node_addresses: watch::Receiver<Vec<IpAddr>>,
+    host: Host,
+    inputs: Inputs,
     status: watch::Sender<Network>,
     plan: Plan,
 }
@@ -148,13 +168,26 @@ impl Task {
                     Some(event) => self.on_events(event).await,
                     None => return,
                 },
-                changed = self.node_addresses.changed() => match changed {
+                changed = self.inputs.node_addresses.changed() => match changed {
                     Ok(()) => {
                         self.apply().await;
                         Ok(())
                     }
                     Err(_) => return,
                 },
+                changes = self.inputs.cluster_ips.recv() => match changes {
+                    Some(changes) => {
+                        for (address, is_cluster_ip) in changes {
+                            self.host.routes.set_cluster_ip(address, is_cluster_ip);
+                        }
+                        Ok(())
+                    }
+                    None => return,
+                },
+                () = std::future::ready(()), if self.host.routes.has_work() => {
+                    self.host.work().await;
+                    Ok(())
+                }
                 _ = audit.tick() => self.audit().await,
             };
             if let Err(error) = result.map_err(|error| format!("{error:#}"))
@@ -172,7 +205,18 @@ impl Task {
             self.apply().await;
         }
         if changes.next_hops {
-            self.forget_next_hops();
+            self.inputs.state.turn_route_epoch();
+        }
+        let routes = &mut self.host.routes;
+        let link = self.watcher.topology().named(HOOKED_END);
+        if changes.host_routes
+            || link.is_some_and(|(index, _)| changes.came_up.contains(&index))
+            || changes
+                .deleted_host_routes
+                .iter()
+                .any(|route| routes.misses(route))
+        {
+            routes.suspect();
         }
         self.attacher.suspect(changes.filters);
         if changes.came_up.iter().any(|index| {
@@ -188,11 +232,11 @@ impl Task {
     }
 
     async fn apply(&mut self) {
-        let node_addresses = self.node_addresses.borrow_and_update().clone();
+        let node_addresses = self.inputs.node_addresses.borrow_and_update().clone();
         self.plan = roles::plan(
             self.watcher.topology(),
             &node_addresses,
-            &self.options,
+            &self.inputs.options,
             |index| self.attacher.has(index),
         );
         // A program must find its interface in the map from its first packet on.
@@ -204,50 +248,43 @@ impl Task {
                 .collect(),
         );
         self.write_interfaces();
+        let topology = self.watcher.topology();
+        let host_ifindex = topology.named(HOOKED_END).map_or(0, |(index, _)| index);
+        (self.inputs.settings).edit(|settings| settings.host_ifindex = host_ifindex);
         self.attacher.apply(&self.plan.devices).await;
+        self.host.apply(topology, &self.plan, &self.attacher).await;
         self.write_interfaces();
         self.publish(Repairs::default());
     }
 
     fn write_interfaces(&mut self) {
-        let xdp_targets = |mirror: &Mirror<u32, Interface>| {
-            mirror
-                .wanted
-                .values()
-                .filter(|interface| interface.xdp != 0)
-                .count()
-        };
-        let before = xdp_targets(&self.interfaces);
-        let devices = self.plan.devices.iter();
-        self.interfaces.set(
-            devices
-                .map(|(&index, device)| {
-                    (
-                        index,
-                        Interface {
-                            xdp: self.attacher.has_xdp(index).into(),
-                            ..device.interface
-                        },
-                    )
-                })
-                .collect(),
-        );
-        // Flows remember whether their next hop takes frames from XDP.
-        if xdp_targets(&self.interfaces) != before {
-            self.forget_next_hops();
+        let hooked = self.plan.devices.iter().map(|(&index, device)| {
+            let xdp = self.attacher.has_xdp(index).into();
+            (
+                index,
+                Interface {
+                    xdp,
+                    ..device.interface
+                },
+            )
+        });
+        let wanted = hooked.chain(self.plan.unhooked.clone()).collect();
+        // Flows and cached routes hold what they need of their next hop's device.
+        if self.interfaces.set(wanted) {
+            self.inputs.state.turn_route_epoch();
         }
-    }
-
-    fn forget_next_hops(&self) {
-        self.state
-            .edit(|state| state.route_epoch = state.route_epoch.wrapping_add(1));
     }
 
     async fn audit(&mut self) -> Result<()> {
         if self.watcher.is_stale() {
             self.on_events(topology::Event::Lost).await?;
         }
-        let entries = self.interfaces.audit()? + self.addresses.audit()?;
+        let mut entries = self.interfaces.audit()? + self.addresses.audit()?;
+        if let Some(repaired) = self.host.review(&self.inputs.flows).await? {
+            entries += repaired;
+            let topology = self.watcher.topology();
+            self.host.apply(topology, &self.plan, &self.attacher).await;
+        }
         let repairs = Repairs {
             entries,
             ..Repairs::default()
@@ -265,11 +302,12 @@ impl Task {
             .iter()
             .filter(|(_, access)| **access == NodePorts::ANYONE);
         let has_v6 = self
+            .inputs
             .options
             .cluster_cidr
             .iter()
             .any(|cidr| cidr.addr().is_ipv6());
-        let has_v4 = !has_v6 || self.options.cluster_cidr.len() > 1;
+        let has_v4 = !has_v6 || self.inputs.options.cluster_cidr.len() > 1;
         let off = sysctls::needed(self.watcher.topology(), [has_v4, has_v6])
             .into_iter()
             .filter(|sysctl| !sysctl.is_on());
@@ -283,6 +321,7 @@ impl Task {
             let new = Network {
                 interfaces: self.attacher.status(),
                 node_port_addresses: open.map(|(address, _)| *address).collect(),
+                node_sockets: self.host.status(),
                 problems: problems.collect(),
                 uplinks_restored: status.uplinks_restored,
                 repairs: status.repairs + repairs,
@@ -296,40 +335,5 @@ impl Task {
             }
             std::mem::replace(status, new) != *status
         });
-    }
-}
-
-/// A small map, and what it should hold.
-struct Mirror<K, V> {
-    table: Table<K, V>,
-    wanted: BTreeMap<K, V>,
-}
-
-impl<K: Pod + Ord, V: Pod + PartialEq> Mirror<K, V> {
-    fn new(table: Table<K, V>) -> Self {
-        Self {
-            table,
-            wanted: BTreeMap::new(),
-        }
-    }
-
-    /// A write that fails is left to the audit, which reports it.
-    fn set(&mut self, wanted: BTreeMap<K, V>) {
-        for (key, value) in wanted
-            .iter()
-            .filter(|(key, value)| self.wanted.get(key) != Some(value))
-        {
-            let _ = self.table.put(key, value);
-        }
-        for key in self.wanted.keys().filter(|key| !wanted.contains_key(key)) {
-            let _ = self.table.delete(key);
-        }
-        self.wanted = wanted;
-    }
-
-    fn audit(&self) -> std::io::Result<u64> {
-        reconcile(&self.table, || {
-            self.wanted.iter().map(|(key, value)| (*key, *value))
-        })
     }
 }

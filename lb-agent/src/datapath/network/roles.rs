@@ -9,7 +9,10 @@ use std::{collections::BTreeMap, net::IpAddr};
 use bytemuck::Zeroable;
 use lb_common::{Address, Interface, NodePorts, Role};
 
-use super::topology::{Link, LinkAddress, Topology};
+use super::{
+    host_link::{HOOKED_END, ROUTED_END},
+    topology::{Link, LinkAddress, Topology},
+};
 use crate::datapath::options::{NodePortAddresses, Options, XdpMode};
 
 /// Their ports are hooked in their stead.
@@ -26,10 +29,16 @@ const ETHERNET_TUNNELS: [&str; 6] = [
 ];
 /// `tun` with an Ethernet header is a tap.
 const POD_LINKS: [&str; 3] = ["veth", "netkit", "tun"];
+const ETHERNET_MTU: u32 = 1500;
+const IPV6_MINIMUM_MTU: u32 = 1280;
 
 #[derive(Debug, Default)]
 pub struct Plan {
     pub devices: BTreeMap<u32, Device>,
+    /// Devices that have an address but no programs, such as the pods' bridge. Routes lead there.
+    pub unhooked: BTreeMap<u32, Interface>,
+    /// The node's main address in IPv4 and in IPv6.
+    pub primary: [Option<IpAddr>; 2],
     /// Every address of the node, with who reaches NodePorts on it.
     pub addresses: BTreeMap<IpAddr, u32>,
     pub problems: Vec<String>,
@@ -43,6 +52,18 @@ pub struct Device {
     pub interface: Interface,
 }
 
+impl Plan {
+    /// The host link takes this MTU, as nothing would fragment its packets or complain of them.
+    pub fn smallest_mtu(&self) -> u32 {
+        let devices = self.devices.values().map(|device| &device.interface);
+        let others = devices.filter(|interface| interface.role != Role::HOST);
+        let smallest = others.map(|interface| interface.mtu).min();
+        smallest.map_or(ETHERNET_MTU, |mtu| {
+            mtu.clamp(IPV6_MINIMUM_MTU, u16::MAX.into())
+        })
+    }
+}
+
 impl Device {
     pub fn is_uplink(&self) -> bool {
         self.interface.role == Role::UPLINK
@@ -53,6 +74,7 @@ impl Device {
             Role::POD => "pod",
             Role::UPLINK => "uplink",
             Role::TUNNEL => "tunnel",
+            Role::HOST => "host",
             _ => "other",
         }
     }
@@ -74,14 +96,10 @@ pub fn plan(
     let mut plan = Plan {
         addresses: node.addresses(primary),
         problems: node.unknown_names(),
+        primary,
         ..Plan::default()
     };
     for (&index, link) in &topology.links {
-        // Waiting for "up" spares the unused devices that tunnel modules make, and a veth pair until
-        // one end has moved to its pod.
-        if !node.is_hooked(link) || !(link.is_up || link.leads_elsewhere || is_attached(index)) {
-            continue;
-        }
         let role = node.role(index, link);
         let own_address = |v6| {
             node.address_of(index, v6)
@@ -94,7 +112,8 @@ pub fn plan(
                     .map_or(Address::zeroed(), Into::into)
             }),
             mtu: link.mtu,
-            mac: link.mac,
+            // Frames for the node are addressed to the bridge, not to its port.
+            mac: node.master(link).unwrap_or(link).mac,
             role,
             direct: (matches!(role, Role::UPLINK | Role::OTHER)
                 && !is_tunnel(link)
@@ -102,6 +121,21 @@ pub fn plan(
             .into(),
             ..Interface::zeroed()
         };
+        // Waiting for "up" spares the unused devices that tunnel modules make, and a veth pair until
+        // one end has moved to its pod.
+        if !node.is_hooked(link) || !(link.is_up || link.leads_elsewhere || is_attached(index)) {
+            if !link.is_loopback && node.addresses_of(index).next().is_some() {
+                let direct = false.into();
+                plan.unhooked.insert(
+                    index,
+                    Interface {
+                        direct,
+                        ..interface
+                    },
+                );
+            }
+            continue;
+        }
         let wants_xdp = if options.xdp_interface.is_empty() {
             role == Role::UPLINK
         } else {
@@ -139,6 +173,7 @@ impl Node<'_> {
     fn is_hooked(&self, link: &Link) -> bool {
         let kind = link.kind.as_str();
         !link.is_loopback
+            && link.name != ROUTED_END
             && !SWITCHES.contains(&kind)
             && !NO_TRAFFIC.contains(&kind)
             && (!ON_A_LOWER_DEVICE.contains(&kind) || link.leads_elsewhere)
@@ -163,7 +198,9 @@ impl Node<'_> {
 
     fn role(&self, index: u32, link: &Link) -> u8 {
         let may_be_pod = POD_LINKS.contains(&link.kind.as_str());
-        if self.is_uplink(index)
+        if link.name == HOOKED_END {
+            Role::HOST
+        } else if self.is_uplink(index)
             || (!may_be_pod && link.master.is_some_and(|master| self.is_uplink(master)))
         {
             Role::UPLINK
@@ -261,8 +298,6 @@ impl Node<'_> {
 
 #[cfg(test)]
 mod tests {
-    use clap::Parser;
-
     use super::*;
     use crate::model::fixtures::ip;
 
@@ -272,11 +307,6 @@ mod tests {
         addresses: &[(u32, &str)],
         flags: &[&str],
     ) -> Plan {
-        #[derive(Parser)]
-        struct Flags {
-            #[command(flatten)]
-            options: Options,
-        }
         let link = |&(name, kind, master): &(&str, &str, _)| Link {
             name: name.into(),
             kind: kind.into(),
@@ -300,7 +330,7 @@ mod tests {
         plan(
             &topology,
             &[ip("192.0.2.1")],
-            &Flags::parse_from(["test"].iter().chain(flags)).options,
+            &Options::from_flags(flags),
             |_| false,
         )
     }

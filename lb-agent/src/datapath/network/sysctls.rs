@@ -54,11 +54,21 @@ pub fn needed(topology: &Topology, families: [bool; 2]) -> Vec<Sysctl> {
 
 impl Sysctl {
     pub fn is_on(&self) -> bool {
-        std::fs::read_to_string(format!("/proc/sys/{}", self.name.replace('.', "/")))
-            .is_ok_and(|value| value.trim() != "0")
+        is_on(self.name)
     }
 
     pub fn problem(&self) -> String {
         format!("{} is off, so {}", self.name, self.without_it)
     }
+}
+
+/// `device` must have no dot in its name.
+pub fn forwards(device: &str, v6: bool) -> bool {
+    let family = if v6 { "ipv6" } else { "ipv4" };
+    is_on(&format!("net.{family}.conf.{device}.forwarding"))
+}
+
+fn is_on(name: &str) -> bool {
+    std::fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/")))
+        .is_ok_and(|value| value.trim() != "0")
 }

@@ -8,7 +8,7 @@ use std::{
 use anyhow::Result;
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream::BoxStream};
 use rtnetlink::{
-    Handle, MulticastGroup,
+    Error, Handle, MulticastGroup,
     packet_core::NetlinkPayload,
     packet_route::{
         AddressFamily, RouteNetlinkMessage as Message,
@@ -17,7 +17,10 @@ use rtnetlink::{
         neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage},
         route::{RouteAttribute, RouteHeader, RouteMessage},
     },
+    sys::AsyncSocket,
 };
+
+use super::host_link;
 
 #[derive(Clone, Debug, Default)]
 pub struct Topology {
@@ -26,6 +29,13 @@ pub struct Topology {
     pub addresses: Vec<LinkAddress>,
     /// The links that carry a default route of the main table.
     pub default_routes: BTreeSet<u32>,
+}
+
+impl Topology {
+    pub fn named(&self, name: &str) -> Option<(u32, &Link)> {
+        let found = self.links.iter().find(|(_, link)| link.name == name);
+        found.map(|(index, link)| (*index, link))
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -66,6 +76,9 @@ pub struct Changes {
     pub came_up: Vec<u32>,
     /// Links that may have lost a TC filter.
     pub filters: BTreeSet<u32>,
+    /// A rule or an address is gone, or events were lost, which may have cost the host link routes.
+    pub host_routes: bool,
+    pub deleted_host_routes: Vec<RouteMessage>,
     default_routes: bool,
 }
 
@@ -144,6 +157,7 @@ impl Watcher {
             changes = Changes {
                 interfaces: true,
                 next_hops: true,
+                host_routes: true,
                 filters: self.topology.links.keys().copied().collect(),
                 ..changes
             };
@@ -186,14 +200,21 @@ impl Watcher {
                 addresses.extend(new);
             }
             Message::DelAddress(message) => {
-                addresses.retain(|known| Some(*known) != address(&message));
+                let gone = address(&message);
+                addresses.retain(|known| Some(*known) != gone);
+                changes.host_routes |= gone.is_some_and(|gone| gone.is_global);
                 (changes.interfaces, changes.next_hops) = (true, true);
+            }
+            Message::NewRoute(route) if is_in_table(&route, host_link::TABLE) => {}
+            Message::DelRoute(route) if is_in_table(&route, host_link::TABLE) => {
+                changes.deleted_host_routes.push(route);
             }
             Message::NewRoute(route) | Message::DelRoute(route) => {
                 changes.next_hops = true;
                 changes.default_routes |= is_default(&route);
             }
-            Message::NewRule(_) | Message::DelRule(_) => changes.next_hops = true,
+            Message::NewRule(_) => changes.next_hops = true,
+            Message::DelRule(_) => (changes.next_hops, changes.host_routes) = (true, true),
             Message::NewNeighbour(message) => {
                 if let Some((key, Some(mac))) = neighbour(message) {
                     changes.next_hops |= self.neighbours.insert(key, mac.clone()) != Some(mac);
@@ -214,7 +235,9 @@ impl Watcher {
 }
 
 pub fn connect() -> Result<Handle> {
-    let (connection, handle, _) = rtnetlink::new_connection()?;
+    let (mut connection, handle, _) = rtnetlink::new_connection()?;
+    // With this, the kernel lists only the routing table that is asked for.
+    (connection.socket_mut().socket_mut()).set_netlink_get_strict_chk(true)?;
     tokio::spawn(connection);
     Ok(handle)
 }
@@ -243,7 +266,7 @@ pub async fn read(handle: &Handle) -> Result<Topology> {
 
 async fn default_routes(handle: &Handle) -> Result<BTreeSet<u32>> {
     let mut links = BTreeSet::new();
-    let mut routes = handle.route().get(RouteMessage::default()).execute();
+    let mut routes = routes(handle, RouteHeader::RT_TABLE_MAIN.into());
     while let Some(route) = routes.try_next().await? {
         for attribute in route.attributes.iter().filter(|_| is_default(&route)) {
             match attribute {
@@ -256,6 +279,17 @@ async fn default_routes(handle: &Handle) -> Result<BTreeSet<u32>> {
         }
     }
     Ok(links)
+}
+
+/// The routes of a table, in both families.
+pub fn routes(handle: &Handle, table: u32) -> BoxStream<'static, Result<RouteMessage, Error>> {
+    let mut filter = RouteMessage::default();
+    filter.attributes.push(RouteAttribute::Table(table));
+    handle.route().get(filter).execute().boxed()
+}
+
+fn is_in_table(route: &RouteMessage, table: u32) -> bool {
+    route.attributes.contains(&RouteAttribute::Table(table))
 }
 
 fn is_default(route: &RouteMessage) -> bool {

@@ -11,7 +11,7 @@ use super::{
     ServiceMaps,
     entry::{Entry, RangeKey},
 };
-use crate::datapath::table::reconcile;
+use crate::datapath::maps::table::reconcile;
 
 impl ServiceMaps {
     /// Makes the copy say what the maps do, less whatever a crash or a hand left dangling.
@@ -43,7 +43,7 @@ impl ServiceMaps {
                 .get_mut(&key.frontend)
                 .filter(|_| slot == MemberKey::NO_SLOT)
             {
-                found.lingering.push(key.backend);
+                found.draining.push(key.backend);
             }
         })?;
         self.sources.scan(&mut |key, _| {
@@ -95,14 +95,14 @@ impl ServiceMaps {
 struct Found {
     value: Frontend,
     slots: Vec<(u32, Backend)>,
-    lingering: Vec<Backend>,
+    draining: Vec<Backend>,
     ranges: Vec<RangeKey>,
 }
 
 impl Found {
     fn into_entry(mut self) -> Entry {
         self.slots.sort_unstable();
-        self.lingering.sort_unstable();
+        self.draining.sort_unstable();
         self.ranges.sort_unstable();
         // A crash in mid-move leaves a backend in two places.
         let mut seen = HashSet::new();
@@ -118,8 +118,8 @@ impl Found {
                 ..self.value
             },
             slots,
-            lingering: self
-                .lingering
+            draining: self
+                .draining
                 .into_iter()
                 .filter(|backend| seen.insert(*backend))
                 .collect(),

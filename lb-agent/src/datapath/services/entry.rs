@@ -16,7 +16,7 @@ pub struct Entry {
     pub value: Value,
     pub slots: Box<[Backend]>,
     /// Members without a slot. Sorted.
-    pub lingering: Box<[Backend]>,
+    pub draining: Box<[Backend]>,
     /// Sorted.
     pub ranges: Box<[RangeKey]>,
 }
@@ -58,9 +58,9 @@ impl Entry {
     /// The frontend's entries for anyone and for inside, with their slots yet to be arranged.
     pub fn of(frontend: &Frontend) -> (Self, Option<Self>) {
         let pooled = |pool: &Pool, value: Value| {
-            let [slots, mut lingering] = [&pool.backends, &pool.lingering]
+            let [slots, mut draining] = [&pool.backends, &pool.draining]
                 .map(|backends| backends.iter().map(encode::backend).collect::<Box<[_]>>());
-            lingering.sort_unstable();
+            draining.sort_unstable();
             let value = Value {
                 backends: slots.len() as u32,
                 drop_when_empty: pool.drop_when_empty.into(),
@@ -70,7 +70,7 @@ impl Entry {
             Self {
                 value,
                 slots,
-                lingering,
+                draining,
                 ranges: Box::default(),
             }
         };
@@ -148,7 +148,7 @@ impl Entry {
         backends.dedup();
         Pool {
             backends,
-            lingering: self.lingering.iter().map(encode::socket_address).collect(),
+            draining: self.draining.iter().map(encode::socket_address).collect(),
             drop_when_empty: self.value.drop_when_empty != 0,
             fail_open: self.value.fail_open != 0,
         }
@@ -184,12 +184,12 @@ impl Entry {
             } else {
                 0
             });
-        let lingering = self
-            .lingering
+        let draining = self
+            .draining
             .iter()
             .map(|backend| (backend, MemberKey::NO_SLOT));
         in_slots
-            .chain(lingering)
+            .chain(draining)
             .map(move |(&backend, slot)| (MemberKey { frontend, backend }, slot))
     }
 }

@@ -9,14 +9,20 @@ mod entry;
 #[cfg(test)]
 mod tests;
 
-use std::{collections::BTreeMap, fmt, io};
+use std::{collections::BTreeMap, fmt, io, net::IpAddr};
 
 use anyhow::Result;
 use foldhash::{HashMap, HashSet};
-use lb_common::{Audience, Backend, Frontend as Value, FrontendKey, MemberKey, SlotKey};
+use lb_common::{Audience, Backend, Frontend as Value, FrontendKey, MemberKey, SlotKey, maps};
 
 use self::entry::{Entry, RangeKey};
-use super::{Fill, encode, load::Maps, table::Map};
+use super::{
+    Fill, encode,
+    maps::{
+        Maps,
+        table::{Map, Table},
+    },
+};
 use crate::model::{self, Frontend, SocketAddress};
 
 /// A frontend that does not fit whole leaves this fraction of `lb_backends` to those that do.
@@ -35,7 +41,7 @@ pub struct ServiceMaps {
 struct Usage {
     backends: usize,
     /// They count against the room for backends, so that `lb_members` never needs more.
-    lingering: usize,
+    draining: usize,
     sources: usize,
 }
 
@@ -70,10 +76,10 @@ impl ServiceMaps {
     /// Starts from what the maps hold.
     pub fn adopt(maps: &Maps) -> Result<Self> {
         let mut services = Self {
-            frontends: Box::new(maps.table("lb_frontends")?),
-            backends: Box::new(maps.table("lb_backends")?),
-            members: Box::new(maps.table("lb_members")?),
-            sources: Box::new(maps.table("lb_sources")?),
+            frontends: Box::new(maps.table(maps::FRONTENDS)),
+            backends: Box::new(maps.table(maps::BACKENDS)),
+            members: Box::new(maps.table(maps::MEMBERS)),
+            sources: Box::new(Table::new(maps.get(maps::SOURCES).clone())),
             wanted: BTreeMap::new(),
             used: Usage::default(),
         };
@@ -119,8 +125,8 @@ impl ServiceMaps {
         self.used.subtract(&old);
         new.slots = arrange(&old.slots, &new.slots, self.room_for(&old, &new, overflow));
         new.value.backends = new.slots.len() as u32;
-        if new.slots.len() + new.lingering.len() > self.free_backends() {
-            new.lingering = Box::default();
+        if new.slots.len() + new.draining.len() > self.free_backends() {
+            new.draining = Box::default();
         }
         let room = self.sources.capacity().saturating_sub(self.used.sources);
         if new.ranges.len() > room {
@@ -139,7 +145,7 @@ impl ServiceMaps {
     fn free_backends(&self) -> usize {
         self.backends
             .capacity()
-            .saturating_sub(self.used.backends + self.used.lingering)
+            .saturating_sub(self.used.backends + self.used.draining)
     }
 
     /// How many backends the entry may have. `old` is not counted in `used`.
@@ -219,7 +225,7 @@ impl ServiceMaps {
     pub fn serves(&self, key: &FrontendKey, backend: &Backend) -> bool {
         self.wanted.get(key).is_some_and(|entry| {
             entry.slots.contains(backend)
-                || entry.lingering.contains(backend)
+                || entry.draining.contains(backend)
                 || (entry.slots.is_empty() && backend.port == 0)
         })
     }
@@ -231,11 +237,32 @@ impl ServiceMaps {
             .flat_map(|entry| entry.slots.iter().copied())
     }
 
-    pub fn frontends(&self) -> impl Iterator<Item = Frontend> {
+    pub fn addresses(&self) -> impl Iterator<Item = SocketAddress> {
         self.wanted
             .keys()
             .filter(|key| key.audience == Audience::ANYONE)
-            .filter_map(|key| self.frontend(&encode::frontend_address(key)))
+            .map(encode::frontend_address)
+    }
+
+    /// The frontends on one IP address. One that has an entry for inside comes twice.
+    pub fn addresses_at(&self, address: IpAddr) -> impl Iterator<Item = SocketAddress> {
+        let first = FrontendKey {
+            address: address.into(),
+            ..bytemuck::Zeroable::zeroed()
+        };
+        self.wanted
+            .range(first..)
+            .take_while(move |(key, _)| key.address == first.address)
+            .map(|(key, _)| encode::frontend_address(key))
+    }
+
+    pub fn has_address(&self, address: IpAddr) -> bool {
+        self.addresses_at(address).next().is_some()
+    }
+
+    pub fn frontends(&self) -> impl Iterator<Item = Frontend> {
+        self.addresses()
+            .filter_map(|address| self.frontend(&address))
     }
 
     fn frontend(&self, address: &SocketAddress) -> Option<Frontend> {
@@ -295,13 +322,13 @@ impl ServiceMaps {
 impl Usage {
     fn add(&mut self, entry: &Entry) {
         self.backends += entry.slots.len();
-        self.lingering += entry.lingering.len();
+        self.draining += entry.draining.len();
         self.sources += entry.ranges.len();
     }
 
     fn subtract(&mut self, entry: &Entry) {
         self.backends -= entry.slots.len();
-        self.lingering -= entry.lingering.len();
+        self.draining -= entry.draining.len();
         self.sources -= entry.ranges.len();
     }
 }

@@ -10,15 +10,18 @@ use std::os::{
 use anyhow::{Context, Result};
 use aya::Ebpf;
 use aya_obj::generated::bpf_attach_type::{self, *};
-use lb_common::{Backend, Connection, FrontendKey};
+use lb_common::{Backend, Connection, FrontendKey, maps};
 
 use super::{
     Repairs,
     link::{self, Hook, Link},
-    load::{Maps, program_fd},
+    load::program_fd,
+    maps::{
+        Maps,
+        table::{Map, Table},
+    },
     pins::Pins,
     preflight::Cgroup,
-    table::{Map, Table},
 };
 
 /// Those that undo a rewrite come before those that make one.
@@ -84,7 +87,7 @@ impl SocketHooks {
         }
         Ok(Self {
             links,
-            connected: maps.table("lb_connected")?,
+            connected: maps.table(maps::CONNECTED),
             problem: cgroup.problem(),
             _cgroup: cgroup,
         })

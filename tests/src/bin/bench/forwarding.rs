@@ -1,44 +1,26 @@
 //! Small packets a second that one core forwards from a NodePort to a backend on another node.
 //!
-//! The switch puts one answered UDP flow, 64 bytes a frame (80 for IPv6), into a node's receive ring
-//! in bursts, as raw frames like a network card's. A kernel thread of its own serves that ring, and
-//! so does all the node's work on them. A program on the switch counts and drops what the node sends
-//! on to the backend's address and port. The figure is the packets counted over the CPU time of that
-//! thread. Each proxy has a node of its own, with the lab's firewall, and they take turns.
+//! Each proxy has a node of its own, with the lab's firewall, and a [`Lane`] that carries one answered
+//! UDP flow at 64 bytes a frame (80 for IPv6). The figure is the packets that leave for the backend's
+//! address and port, over the node's CPU time. The proxies take turns.
 
-use std::collections::BTreeSet;
-use std::os::fd::AsRawFd;
-use std::time::{Duration, Instant};
-use std::{fs, thread};
+use std::time::Duration;
+use std::{iter, thread};
 
 use lb_tests::Protocol::Udp;
-use lb_tests::{Connection, Family, Lab, Node, Pod, Proxy, SETTLE, eventually};
-use nix::ifaddrs::getifaddrs;
-use nix::sys::socket::bind;
-use nix::unistd::Pid;
-use socket2::{Domain, Socket, Type};
+use lb_tests::{Connection, Family, Lab, Node, Proxy, SETTLE, eventually};
 
 use crate::Options;
 use crate::figure::Bound::AtLeast;
 use crate::figure::Figure;
-use crate::frames::{Device, Ends};
-use crate::measure::{interleave, pin_task_to_core, pin_to_core, task_cpu_time};
+use crate::frames::Ends;
+use crate::lane::{BURST, Lane};
+use crate::measure::{interleave, pin_to_core};
 use crate::packet::TARGET_PORT;
-use crate::programs::{Hook, Programs};
+use crate::programs::Hook;
 
 /// By then netfilter and Holdfast both take an answered UDP flow for a stream.
 const STREAM_AGE: Duration = Duration::from_millis(2200);
-/// Three full polls, which a veth's ring has room for.
-const BURST: u64 = 192;
-
-/// One proxy's node, seen from its port on the switch.
-struct Lane {
-    programs: Programs,
-    sender: Socket,
-    receiver: Pid,
-    /// The flow of each family, and its frame.
-    flows: [(Connection, Vec<u8>); 2],
-}
 
 pub fn run(options: &Options) -> Vec<Figure> {
     let lab = Lab::builder()
@@ -57,10 +39,14 @@ pub fn run(options: &Options) -> Vec<Figure> {
     lab.apply(&service);
 
     let lanes = [(1, Hook::Xdp), (2, Hook::Tc), (3, Hook::Tc), (4, Hook::Tc)];
-    let mut lanes = lanes
-        .map(|(node, sink)| Lane::open(&lab, lab.node(node), service.node_port(80), sink, options));
+    let mut lanes = lanes.map(|(node, sink)| {
+        let node = lab.node(node);
+        let lane = Lane::open(&lab, node, &[sink], options);
+        let flows = Family::BOTH.map(|family| open_flow(&lab, node, family, service.node_port(80)));
+        (lane, flows)
+    });
     thread::sleep(STREAM_AGE);
-    for (flow, _) in lanes.iter().flat_map(|lane| &lane.flows) {
+    for flow in lanes.iter().flat_map(|(_, flows)| flows) {
         flow.ask().expect("the flow is still answered");
     }
 
@@ -68,7 +54,9 @@ pub fn run(options: &Options) -> Vec<Figure> {
     let [xdp, tc, nftables, iptables, xdp6, tc6, nftables6, _] = lab.router().enter(|| {
         pin_to_core(0);
         interleave(options.runs(), |contender| {
-            lanes[contender % 4].rate(Family::BOTH[contender / 4], &backend, bursts)
+            let ((lane, flows), family) = (&mut lanes[contender % 4], contender / 4);
+            lane.expect(backend.port(Family::BOTH[family], TARGET_PORT));
+            millions_a_second(lane, &flows[family], bursts)
         })
     });
     for (node, path) in [(1, "xdp"), (2, "tc_direct")] {
@@ -99,97 +87,19 @@ pub fn run(options: &Options) -> Vec<Figure> {
     figures.into_iter().flatten().collect()
 }
 
-impl Lane {
-    /// The sink sits where the node's packets arrive with no conversion between frames and skbs.
-    fn open(lab: &Lab, node: &Node, node_port: u16, sink: Hook, options: &Options) -> Self {
-        // A veth has a receive ring only with GRO or XDP.
-        node.run("ethtool -K eth0 gro on");
-        let port = Device::find(lab.router(), node.name());
-        let mut programs = Programs::load(&options.floor, port);
-        let [near, far] = ["near", "far"].map(|end| format!("{end}-{}", node.name()));
-        // With no link-local addresses the pair carries nothing of its own.
-        lab.router().ip(&format!(
-            "link add {near} type veth peer name {far}
-             link set {near} addrgenmode none
-             link set {far} addrgenmode none
-             link set {near} up
-             link set {far} up"
-        ));
-        let sender = lab.router().enter(|| {
-            programs.attach_sink(node.name(), sink);
-            programs.attach_feed(&far);
-            packet_socket(&near)
-        });
-
-        let uplink = Device::find(node, "eth0");
-        let flows = Family::BOTH.map(|family| {
-            let to = node.port(family, node_port);
-            let dial = lab.outside().dial(Udp, to);
-            let flow = eventually("the NodePort answers", SETTLE, || {
-                let flow = dial.timeout(Duration::from_millis(500)).connect()?;
-                flow.ask().map(|_| flow)
-            });
-            let from = flow.local_address();
-            (flow, uplink.udp(Ends { from, to }))
-        });
-        Self {
-            programs,
-            sender,
-            receiver: receive_on_own_thread(node),
-            flows,
-        }
-    }
-
-    /// In millions a second.
-    fn rate(&mut self, family: Family, backend: &Pod, bursts: u64) -> f64 {
-        let (_, frame) = &self.flows[family as usize];
-        self.programs.expect(backend.port(family, TARGET_PORT));
-        let (start, before) = (Instant::now(), task_cpu_time(self.receiver));
-        for burst in 1..=bursts {
-            for _ in 0..BURST {
-                self.sender.send(frame).expect("send a frame");
-            }
-            while self.programs.delivered() < burst * BURST {
-                assert!(
-                    start.elapsed() < SETTLE,
-                    "{} packets left for the backend",
-                    self.programs.delivered()
-                );
-                thread::sleep(Duration::from_micros(500));
-            }
-        }
-        (bursts * BURST) as f64 / (task_cpu_time(self.receiver) - before) / 1e6
-    }
+fn open_flow(lab: &Lab, node: &Node, family: Family, node_port: u16) -> Connection {
+    let dial = lab.outside().dial(Udp, node.port(family, node_port));
+    eventually("the NodePort answers", SETTLE, || {
+        let flow = dial.timeout(Duration::from_millis(500)).connect()?;
+        flow.ask().map(|_| flow)
+    })
 }
 
-fn packet_socket(device: &str) -> Socket {
-    let addresses = getifaddrs().expect("list the devices");
-    let mut addresses = addresses.filter(|entry| entry.interface_name == device);
-    let address = addresses.find_map(|entry| entry.address?.as_link_addr().copied());
-    let socket = Socket::new(Domain::PACKET, Type::RAW, None).expect("make a packet socket");
-    bind(socket.as_raw_fd(), &address.expect("a link address")).expect("bind to a device");
-    socket
-}
-
-/// Gives the uplink's ring a kernel thread. It shares the sender's core and does not interrupt the
-/// sender, so it finds whole bursts, as it would under load.
-fn receive_on_own_thread(node: &Node) -> Pid {
-    let threads = || -> BTreeSet<i32> {
-        let processes = fs::read_dir("/proc").expect("list the processes").flatten();
-        let pollers = processes.filter(|process| {
-            fs::read(process.path().join("comm")).is_ok_and(|name| name.starts_with(b"napi/eth0-"))
-        });
-        pollers
-            .filter_map(|process| process.file_name().to_str()?.parse().ok())
-            .collect()
-    };
-    let others = threads();
-    // Only a sysfs that is mounted inside the node shows its devices.
-    node.run("unshare --mount sh -c 'mount -t sysfs sysfs /sys && echo 1 > /sys/class/net/eth0/threaded'");
-    let [pid] = Vec::from_iter(&threads() - &others)[..] else {
-        panic!("{} did not get exactly one new receive thread", node.name());
-    };
-    node.run(&format!("chrt --batch --pid 0 {pid}"));
-    pin_task_to_core(Pid::from_raw(pid), 0);
-    Pid::from_raw(pid)
+fn millions_a_second(lane: &mut Lane, flow: &Connection, bursts: usize) -> f64 {
+    let (from, to) = (flow.local_address(), flow.peer_address());
+    let (frame, before) = (lane.uplink.udp(Ends { from, to }), lane.cpu_time());
+    for _ in 0..bursts {
+        lane.relay(iter::repeat_n(&frame, BURST));
+    }
+    (bursts * BURST) as f64 / (lane.cpu_time() - before) / 1e6
 }

@@ -9,10 +9,10 @@ use etherparse::{
 use lb_tests::Host;
 use serde_json::Value;
 
-use crate::shared::{FRAME_V4, FRAME_V6, TRANSPORT_V4, TRANSPORT_V6};
+use crate::shared::{FORWARDED_TTL, FRAME_V4, FRAME_V6, TRANSPORT_V4, TRANSPORT_V6};
 
 const SENDER_MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];
-const TTL: u8 = 64;
+const TTL: u8 = FORWARDED_TTL + 1;
 const UDP_HEADER: usize = 8;
 
 /// A network device of a host.
@@ -29,12 +29,16 @@ pub struct Ends {
     pub to: SocketAddr,
 }
 
-/// The packets of a handshake. Both sides start their sequence numbers at 0.
+/// The packets of a connection without data. Both sides start their sequence numbers at 0.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Segment {
     Syn,
     SynAck,
     Ack,
+    Fin,
+    /// The FIN that answers the first.
+    FinAck,
+    LastAck,
 }
 
 impl Device {
@@ -51,10 +55,17 @@ impl Device {
 
     /// A padded TCP frame for this device.
     pub fn tcp(self, ends: Ends, segment: Segment, window: u16) -> Vec<u8> {
-        let sequence = u32::from(segment == Segment::Ack);
+        let (sequence, acknowledgement) = match segment {
+            Segment::Syn => (0, 0),
+            Segment::SynAck => (0, 1),
+            Segment::Ack | Segment::Fin => (1, 1),
+            Segment::FinAck => (1, 2),
+            Segment::LastAck => (2, 2),
+        };
         let mut tcp = TcpHeader::new(ends.from.port(), ends.to.port(), sequence, window);
-        (tcp.syn, tcp.ack) = (segment != Segment::Ack, segment != Segment::Syn);
-        tcp.acknowledgment_number = tcp.ack.into();
+        (tcp.syn, tcp.ack) = (sequence == 0, acknowledgement != 0);
+        tcp.fin = matches!(segment, Segment::Fin | Segment::FinAck);
+        tcp.acknowledgment_number = acknowledgement;
         let mut frame = Vec::with_capacity(FRAME_V6);
         let packet = self.ip(ends).tcp_header(tcp);
         packet.write(&mut frame, &[]).expect("a valid packet");

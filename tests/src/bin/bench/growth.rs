@@ -146,14 +146,14 @@ fn roll(endpoints: usize) -> [f64; 2] {
     node.start_proxy(Proxy::holdfast());
     node.wait_for_proxy();
 
-    let (slots, before) = (Slots::of(node), cpu_time(&node.proxy()));
+    let before = cpu_time(&node.proxy());
     for place in places() {
         write_slice(place, endpoints + place);
         // The backends are a window that slides along the farm's addresses.
         let first = place + ENDPOINTS_A_SLICE;
         let wanted = backends(first..first + endpoints);
         eventually("the slice is in the maps", SETTLE, || {
-            slots.backends().collect::<BTreeSet<_>>() == wanted
+            Slots::of(node).backends().collect::<BTreeSet<_>>() == wanted
         });
     }
     let used = cpu_time(&node.proxy()) - before;

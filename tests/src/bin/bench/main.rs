@@ -2,6 +2,7 @@
 
 mod catalogue;
 mod chart;
+mod connections;
 mod crowd;
 mod failover;
 mod farm;
@@ -9,6 +10,8 @@ mod figure;
 mod forwarding;
 mod frames;
 mod growth;
+mod idle;
+mod lane;
 mod maps;
 mod measure;
 mod overhead;
@@ -19,6 +22,7 @@ mod report;
 mod scale;
 #[path = "../../../floor/src/shared.rs"]
 mod shared;
+mod sustained;
 
 use std::fs;
 use std::path::PathBuf;
@@ -63,7 +67,11 @@ enum Benchmark {
     Packet,
     /// Packets a second per core through a NodePort, in XDP and TC
     Forwarding,
-    /// The cost of a connect, and the cost to traffic that is not for a Service
+    /// New connections a second per core through a NodePort, in XDP and TC
+    Connections,
+    /// A minute of short UDP and TCP flows to one backend
+    Sustained,
+    /// The cost of a connect, to traffic that is not for a Service, and of an idle agent
     Overhead,
     /// What clients see when a node or a backend dies
     Failover,
@@ -80,6 +88,8 @@ impl Benchmark {
         match self {
             Self::Packet => packet::run(options),
             Self::Forwarding => forwarding::run(options),
+            Self::Connections => connections::run(options),
+            Self::Sustained => sustained::run(options),
             Self::Overhead => overhead::run(options),
             Self::Failover => failover::run(options),
             Self::Recovery => recovery::run(options),

@@ -5,7 +5,7 @@ use std::net::{Ipv6Addr, SocketAddr};
 
 use aya::maps::{HashMap, Map, MapData};
 use bytemuck::pod_read_unaligned;
-use lb_common::{Address, Backend, SlotKey};
+use lb_common::{Address, Backend, Flow, FlowKey, Ipv4, SlotKey};
 use lb_tests::Node;
 
 type Key = [u8; size_of::<SlotKey>()];
@@ -40,6 +40,22 @@ impl Slots {
         for key in keys {
             self.0.remove(&key).expect("delete a slot");
         }
+    }
+}
+
+/// How many entries one of the maps of flows has.
+pub fn count_entries(node: &Node, map: &str) -> usize {
+    fn count<const KEY: usize, const VALUE: usize>(map: Map) -> usize {
+        let map = HashMap::<_, [u8; KEY], [u8; VALUE]>::try_from(map);
+        map.expect("a map of flows").keys().count()
+    }
+    let data = MapData::from_pin(node.agent().bpffs().join(map)).expect("open a map");
+    if map.ends_with('4') {
+        count::<{ size_of::<FlowKey<Ipv4>>() }, { size_of::<Flow<Ipv4>>() }>(Map::HashMap(data))
+    } else {
+        count::<{ size_of::<FlowKey<Address>>() }, { size_of::<Flow<Address>>() }>(Map::HashMap(
+            data,
+        ))
     }
 }
 

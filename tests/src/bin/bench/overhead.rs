@@ -6,6 +6,7 @@
 //! - *Not ours*: two pods of one node talk directly over a TCP connection, so that each packet
 //!   passes the hooks of both. One thread plays both ends: a request and a reply of one byte each,
 //!   or bulk data in writes of 64 KiB. The figure is the rate that is lost.
+//! - *Idle CPU* is as in `idle`, and *kernel memory* as in `scale` but with no flows.
 //!
 //! Each ratio is the median of those of single rounds. The cluster has 100 Services.
 //! `scale` takes the connect figure again among 10,000.
@@ -24,6 +25,8 @@ use crate::Options;
 use crate::crowd::Crowd;
 use crate::figure::Bound::AtMost;
 use crate::figure::Figure;
+use crate::idle::idle_cpu;
+use crate::maps::kernel_memory;
 use crate::measure::{Rounds, median, on_own_thread, pin_to_core, take_turns};
 
 const SERVICES: usize = 100;
@@ -37,7 +40,14 @@ pub fn run(options: &Options) -> Vec<Figure> {
     let crowd = Crowd::start(1, SERVICES);
     let connects = Connects::new(&crowd);
     crowd.start_kube_proxy();
-    let mut figures = connects.measure(SERVICES, options);
+    let idle = idle_cpu(&crowd, SERVICES, options);
+    let name = format!("{SERVICES} Services, idle: kernel memory");
+    let memory = Figure::new(name, "MiB", kernel_memory(crowd.holdfast()));
+    let mut figures = vec![
+        idle.must(AtMost(0.8)).aim(AtMost(0.2)),
+        memory.must(AtMost(24.0)).aim(AtMost(12.0)),
+    ];
+    figures.extend(connects.measure(SERVICES, options));
     figures.extend(not_ours(&crowd, options));
     figures
 }
@@ -73,7 +83,7 @@ impl<'a> Connects<'a> {
             let name = format!("Connect among {services} Services, {}", family.name());
             let ratio =
                 Figure::new(format!("{name}, over direct"), "x", ours).beside("kube-proxy", theirs);
-            let ratio = ratio.must(AtMost(1.12)).aim(AtMost(1.05));
+            let ratio = ratio.must(AtMost(1.08)).aim(AtMost(1.03));
             [
                 Figure::new(name, "µs", holdfast).beside("direct", direct),
                 ratio,

@@ -7,7 +7,7 @@
 //! packets, wrapper included, and a figure is the median of interleaved samples.
 //!
 //! - *Established*: a bare ACK of one flow, or of any of 100,000, each opened by a full handshake.
-//! - *New flow*: a SYN never seen before, while the table of recent flows is full.
+//! - *New flow*: a SYN never seen before, while the table of young flows is full.
 //! - *Two cores*: both run a flow of their own at once. The figure is the slower core's time over
 //!   that of one core alone; the floor's shows what the hardware itself shares.
 //!
@@ -29,13 +29,14 @@ use crate::farm::Farm;
 use crate::figure::Bound::AtMost;
 use crate::figure::Figure;
 use crate::frames::{Device, Ends, Segment};
+use crate::maps::count_entries;
 use crate::measure::{interleave, pin_to_core};
 use crate::programs::{Flows, Programs};
 use crate::shared::{BLOCK, BLOCKS, source_of};
 
 pub const TARGET_PORT: u16 = 8080;
 /// Enough that a quarter of a million flows do not crowd the node's source ports.
-const BACKENDS: usize = 64;
+pub const BACKENDS: usize = 64;
 const ONE_FLOW: Flows = Flows::Among { first: 0, count: 1 };
 const FIRST_NEW_FLOW: u32 = 1 << 20;
 const XDP_PACKETS: &str = r#"holdfast_packets_total{path="xdp"}"#;
@@ -104,9 +105,9 @@ fn one_core(rig: &mut Rig, many: u32, blocks: u32, rounds: usize) -> Vec<Figure>
 
     let of_many = format!("established, {many} flows");
     let rows = [
-        ("established, 1 flow", one, one6, floor_one, 1.5, 1.2),
+        ("established, 1 flow", one, one6, floor_one, 1.5, 1.1),
         (&of_many, several, several6, floor_many, 1.35, 1.15),
-        ("new flow", new, new6, floor_one, 22.0, 12.0),
+        ("new flow", new, new6, floor_one, 14.0, 10.0),
     ];
     let figures = rows.map(|(name, v4, v6, floor, must, aim)| {
         [
@@ -191,7 +192,8 @@ impl<'a> Rig<'a> {
         }
     }
 
-    /// Takes the first `count` flows through their handshakes.
+    /// Takes the first `count` flows through their handshakes, and waits until they are no longer
+    /// young.
     pub fn establish(&mut self, family: Family, count: u32) {
         self.programs.aim_at(&self.shipped);
         // One checksum in 65,536 looks unfinished, and XDP leaves such packets to TC. With another
@@ -208,7 +210,16 @@ impl<'a> Rig<'a> {
                 assert_eq!(relay(ends, Segment::Ack), inside);
             }
         });
-        assert_eq!(self.node.metric("holdfast_flow_table_full_total"), 0.0);
+        let bpffs = self.node.agent().bpffs();
+        let map = if family == V4 {
+            "lb_flows4"
+        } else {
+            "lb_flows6"
+        };
+        eventually("the flows are in the hash map", SETTLE, || {
+            !bpffs.join(format!("{map}_old")).exists()
+                && count_entries(self.node, map) >= 2 * count as usize
+        });
     }
 
     fn time_floor(&mut self, flows: Flows, blocks: u32) -> f64 {
@@ -237,8 +248,7 @@ impl<'a> Rig<'a> {
     }
 
     fn ends(&self, family: Family, flow: u32) -> Ends {
-        let (host, port) = source_of(flow);
-        let from = (client(family, host), port).into();
+        let from = nth_client(family, flow);
         let to = self.node.port(family, self.node_port);
         Ends { from, to }
     }
@@ -248,6 +258,11 @@ impl<'a> Rig<'a> {
         let to = self.node.port(family, self.node_port);
         self.uplink.tcp(Ends { from, to }, segment, 0)
     }
+}
+
+pub fn nth_client(family: Family, flow: u32) -> SocketAddr {
+    let (host, port) = source_of(flow);
+    (client(family, host), port).into()
 }
 
 /// An address behind the node's default route.

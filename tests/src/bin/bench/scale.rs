@@ -6,11 +6,10 @@
 //!   new connection reaches the new endpoint. Both proxies are timed on the same writes.
 //! - *Resident memory* and its peak: `VmRSS` and `VmHWM` after those writes. kube-proxy's `nft`
 //!   processes are not counted.
-//! - *Idle CPU*: the process's own time over thirty seconds without changes or traffic.
 //! - *Kernel memory*: `memlock` of all pinned maps at their default sizes, holding the cluster and
 //!   250,000 established IPv4 flows.
 //!
-//! `overhead` defines the connect figures, and `recovery` the rest.
+//! `idle` defines idle CPU, `overhead` the connect figures, and `recovery` the rest.
 
 use std::thread;
 use std::time::{Duration, Instant};
@@ -23,8 +22,9 @@ use crate::crowd::Crowd;
 use crate::farm::Farm;
 use crate::figure::Bound::{AtLeast, AtMost};
 use crate::figure::Figure;
+use crate::idle::idle_cpu;
 use crate::maps::kernel_memory;
-use crate::measure::{await_answer, cpu_time, median, memory};
+use crate::measure::{await_answer, median, memory};
 use crate::overhead::Connects;
 use crate::packet::{Rig, TARGET_PORT};
 use crate::{Options, recovery};
@@ -81,7 +81,8 @@ pub fn run(options: &Options) -> Vec<Figure> {
         );
         figures.push(lead.must(AtLeast(must)).aim(AtLeast(aim)));
     }
-    figures.push(idle_cpu(&crowd, services, options));
+    let idle = idle_cpu(&crowd, services, options);
+    figures.push(idle.must(AtMost(1.2)).aim(AtMost(0.5)));
     figures.extend(connects.measure(services, options));
 
     crowd.kube_proxy().proxy().kill();
@@ -109,23 +110,6 @@ fn write(crowd: &Crowd, service: &Service, backend: usize) -> [f64; 2] {
     })
 }
 
-fn idle_cpu(crowd: &Crowd, services: usize, options: &Options) -> Figure {
-    let proxies = [crowd.holdfast().proxy(), crowd.kube_proxy().proxy()];
-    let used = || proxies.each_ref().map(|proxy| cpu_time(proxy));
-    let (before, start) = (used(), Instant::now());
-    thread::sleep(Duration::from_secs(options.size(30, 1)));
-    let (after, seconds) = (used(), start.elapsed().as_secs_f64());
-    let [ours, theirs] = [0, 1].map(|n| 100.0 * (after[n] - before[n]) / seconds);
-    Figure::new(
-        format!("{services} Services: idle CPU, of one core"),
-        "%",
-        ours,
-    )
-    .beside("kube-proxy", theirs)
-    .must(AtMost(2.0))
-    .aim(AtMost(0.5))
-}
-
 /// Leaves a fresh agent with default settings.
 fn maps_holding(crowd: &Crowd, services: usize, flows: u32, options: &Options) -> Figure {
     // XDP is only the quickest way to open so many flows.
@@ -141,5 +125,5 @@ fn maps_holding(crowd: &Crowd, services: usize, flows: u32, options: &Options) -
     node.start_proxy(Proxy::holdfast());
     node.wait_for_proxy();
     crowd.start_holdfast();
-    figure.must(AtMost(128.0)).aim(AtMost(64.0))
+    figure.must(AtMost(96.0)).aim(AtMost(64.0))
 }

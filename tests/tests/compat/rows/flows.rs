@@ -1,23 +1,20 @@
 //! Flows never cross, TCP stays where it is, and UDP follows its backends.
 
 use std::collections::BTreeSet;
+use std::io;
 
 use lb_tests::Protocol::{Tcp, Udp};
-use lb_tests::{Failure, Service};
+use lb_tests::{Failure, Family, Service};
 
 use super::NOBODY;
-use crate::call::{Call, Open, Target, cluster_ip, node_port};
+use crate::call::{Call, Open, Target, cluster_ip, node_port, virtual_ip};
 use crate::table::{Row, row};
 use crate::world::{PORT, TARGET_PORT, World};
 
 pub const ROWS: &[Row] = &[
     row!(one_client_port_reaches_one_backend_through_two_services),
-    row!(one_port_of_the_node_reaches_one_backend_through_two_services).differs(
-        "the second TCP connect fails with EADDRNOTAVAIL, as both would be one connection",
-    ),
     row!(one_client_port_reaches_a_backend_through_a_service_and_then_directly),
-    row!(one_client_port_reaches_a_backend_directly_and_then_through_a_service)
-        .differs("over TCP the second connection is late by one SYN timeout"),
+    row!(one_client_port_reaches_a_backend_directly_and_then_through_a_service),
     row!(the_node_may_bind_the_very_port_that_a_masqueraded_flow_has),
     row!(node_sockets_cni_masquerade_and_node_ports_share_one_backend).alone(),
     row!(the_node_is_answered_when_it_sends_from_a_udp_node_port),
@@ -26,14 +23,13 @@ pub const ROWS: &[Row] = &[
     row!(a_client_that_reconnects_from_the_same_port_reaches_the_new_backend),
     row!(a_udp_flow_stays_while_its_backend_serves),
     row!(a_udp_flow_moves_when_its_backend_goes),
-    row!(a_connected_udp_socket_of_the_node_leaves_a_backend_that_goes)
-        .differs("the socket is destroyed: it reports ECONNABORTED once and must connect again"),
     row!(a_udp_flow_that_was_refused_is_served_once_there_is_a_backend),
+    row!(a_connection_whose_load_balancer_ip_moves_to_another_node_is_reset),
 ];
 
 /// Opens one flow for each call, in order, all from the same source port.
 #[track_caller]
-fn flows_share_a_port(w: &World, calls: [Call; 2]) {
+pub fn flows_share_a_port(w: &World, calls: [Call; 2]) {
     for (first, second) in calls[0].paths().into_iter().zip(calls[1].paths()) {
         let port = w.fresh_port();
         let flows = [first, second].map(|path| path.open(path.dial().source_port(port)));
@@ -81,32 +77,6 @@ fn one_client_port_reaches_one_backend_through_two_services(w: &World) {
                 .each_ref()
                 .map(|service| w.call(w.outside(), node_port(w.here(), service))),
         );
-    }
-}
-
-fn one_port_of_the_node_reaches_one_backend_through_two_services(w: &World) {
-    let services = ["node-twin-a", "node-twin-b"].map(|name| w.service(name));
-    w.apply(&services[0], [&w.remote]);
-    w.publish(&services[1], [&w.remote]);
-    let calls = services
-        .each_ref()
-        .map(|service| w.call(w.here(), cluster_ip(service)));
-    if !w.is_holdfast() {
-        return flows_share_a_port(w, calls);
-    }
-    let [first, second] = calls.map(|call| call.over(Tcp).paths());
-    for (first, second) in first.into_iter().zip(second) {
-        let port = w.fresh_port();
-        let flow = first.open(first.dial().source_port(port));
-        let failure = second.dial().source_port(port).connect().err();
-        assert_eq!(
-            failure,
-            Some(Failure::from(std::io::Error::from_raw_os_error(
-                libc::EADDRNOTAVAIL
-            ))),
-            "{second}"
-        );
-        flow.is_unchanged();
     }
 }
 
@@ -279,30 +249,6 @@ fn a_udp_flow_moves_when_its_backend_goes(w: &World) {
     }
 }
 
-fn a_connected_udp_socket_of_the_node_leaves_a_backend_that_goes(w: &World) {
-    let service = w.service("node-resolver");
-    w.publish(&service, [&w.remote]);
-    let flows = w.call(w.here(), cluster_ip(&service)).over(Udp).open();
-
-    w.publish(&service, [&w.far]);
-    for flow in flows {
-        if w.is_holdfast() {
-            let error = flow.connection.socket().take_error().unwrap();
-            assert_eq!(
-                error.map(Failure::from),
-                Some(Failure::Aborted),
-                "{}",
-                flow.path
-            );
-            flow.connection
-                .socket()
-                .connect(&flow.path.to.into())
-                .unwrap();
-        }
-        flow.leads_to(&w.far);
-    }
-}
-
 fn a_udp_flow_that_was_refused_is_served_once_there_is_a_backend(w: &World) {
     let service = w.service("early").with_node_ports();
     w.publish(&service, NOBODY);
@@ -319,5 +265,21 @@ fn a_udp_flow_that_was_refused_is_served_once_there_is_a_backend(w: &World) {
     w.publish(&service, [&w.remote]);
     for (path, socket) in &sockets {
         assert_eq!(path.must(socket.ask()).server, "remote");
+    }
+}
+
+fn a_connection_whose_load_balancer_ip_moves_to_another_node_is_reset(w: &World) {
+    let (service, addresses) = w.load_balancer("moving");
+    w.publish(&service, [&w.far]);
+    let connections = w.call(w.outside(), virtual_ip(addresses)).over(Tcp).open();
+    for family in Family::BOTH {
+        let (address, node) = (addresses.of(family), w.there().address(family));
+        w.lab
+            .router()
+            .ip(&format!("route add {address} via {node}"));
+    }
+    let reset = Failure::from(io::Error::from_raw_os_error(libc::ECONNRESET));
+    for open in connections {
+        assert_eq!(open.connection.ask(), Err(reset.clone()), "{}", open.path);
     }
 }

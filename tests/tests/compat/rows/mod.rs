@@ -7,6 +7,7 @@ mod health_ports;
 mod load_balancers;
 mod network_policy;
 mod node_changes;
+mod node_sockets;
 mod objects;
 mod packets;
 mod paths;
@@ -23,6 +24,7 @@ pub const ALL: &[&[Row]] = &[
     affinity::ROWS,
     packets::ROWS,
     flows::ROWS,
+    node_sockets::ROWS,
     network_policy::ROWS,
     node_changes::ROWS,
     // Last, because its last row deletes a Node.

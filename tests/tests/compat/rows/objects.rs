@@ -20,8 +20,7 @@ pub const ROWS: &[Row] = &[
     row!(a_named_port_has_its_own_number_in_each_slice),
     row!(tcp_and_udp_on_one_port_are_independent),
     row!(a_single_stack_service_has_node_ports_in_its_family_only),
-    row!(only_declared_ports_of_a_cluster_ip_are_served)
-        .differs("an undeclared port of a ClusterIP is left alone, not refused"),
+    row!(an_undeclared_port_of_a_cluster_ip_is_refused),
     row!(an_sctp_port_does_not_disturb_the_others).differs("SCTP is reported as unsupported"),
 ];
 
@@ -207,14 +206,12 @@ fn a_single_stack_service_has_node_ports_in_its_family_only(w: &World) {
     }
 }
 
-fn only_declared_ports_of_a_cluster_ip_are_served(w: &World) {
+fn an_undeclared_port_of_a_cluster_ip_is_refused(w: &World) {
     let service = w.service("one-port");
-    w.publish(&service, [&w.remote]);
-    let call = w.call(&w.client, Target(service.cluster_ips(), TARGET_PORT));
-    if w.is_holdfast() {
-        call.is_dropped()
-    } else {
-        call.is_refused()
+    w.publish_for_node(&service, [&w.remote]);
+    for client in w.clients() {
+        w.call(client, Target(service.cluster_ips(), TARGET_PORT))
+            .is_refused();
     }
 }
 

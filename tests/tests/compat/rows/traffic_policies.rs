@@ -3,14 +3,15 @@
 use lb_tests::Service;
 use serde_json::json;
 
-use super::{DENIED, NOBODY};
+use super::NOBODY;
 use crate::call::{Target, cluster_ip, node_port, virtual_ip};
 use crate::table::{Row, row};
 use crate::world::World;
 
 pub const ROWS: &[Row] = &[
     row!(internal_local_governs_the_cluster_ip_only),
-    row!(internal_local_drops_when_the_endpoints_are_elsewhere).differs(DENIED),
+    row!(internal_local_drops_when_the_endpoints_are_elsewhere)
+        .differs("a datagram of the node is dropped without EPERM"),
     row!(external_local_keeps_an_outsider_here_and_keeps_its_address),
     row!(external_local_keeps_the_address_for_a_host_network_backend),
     row!(external_local_drops_an_outsider_when_the_endpoints_are_elsewhere),
@@ -55,9 +56,14 @@ fn internal_local_governs_the_cluster_ip_only(w: &World) {
 
 fn internal_local_drops_when_the_endpoints_are_elsewhere(w: &World) {
     let service = internally_local(w);
-    w.publish(&service, [&w.remote]);
+    w.publish_for_node(&service, [&w.remote]);
     w.call(&w.client, cluster_ip(&service)).is_dropped();
-    w.call(w.here(), cluster_ip(&service)).is_denied();
+    let own = w.call(w.here(), cluster_ip(&service));
+    if w.is_holdfast() {
+        own.is_dropped();
+    } else {
+        own.is_denied();
+    }
 }
 
 fn external_local_keeps_an_outsider_here_and_keeps_its_address(w: &World) {

@@ -1,23 +1,29 @@
 //! How flows open, last and close, and that they never cross.
 
-use std::collections::BTreeSet;
+use std::thread;
+use std::time::Duration;
 
-use lb_tests::{Family, Protocol};
+use lb_tests::{Family, Protocol, SETTLE, eventually};
 
 use super::hook::Verdict;
-use super::rig::{Hooks, PORT, RECENT_FLOWS, Rig, TARGET};
-use super::wire::{ACK, FIN, PSH, Packet, RST, SERVER_ISN, SYN, Transport};
+use super::rig::{Hooks, PORT, Rig, TARGET, YOUNG_FLOWS};
+use super::wire::{ACK, FIN, PSH, Packet, RST, SYN};
 use super::{Case, cases};
 
 pub const CASES: &[Case] = cases![
     only_a_bare_syn_opens_a_flow,
-    only_the_clients_valid_ack_promotes_a_flow,
-    both_fins_or_a_reset_demote_a_flow,
+    a_flow_is_in_the_hash_map_from_soon_after_its_handshake_until_it_closes,
+    segments_that_the_ends_would_ignore_leave_a_flow_as_it_is,
+    a_new_connection_from_the_same_port_takes_over_once_it_is_established,
     a_half_open_flow_leaves_other_connections_alone,
+    a_challenge_ack_reaches_the_client_translated,
     one_port_reaches_one_backend_by_three_ways,
-    running_out_of_ports_fails_only_new_flows_and_is_counted,
+    a_late_answer_and_udp_streams_outlast_churn,
     the_newest_flow_never_makes_way,
 ];
+
+/// Far outside any window.
+const FAR: u32 = 1 << 30;
 
 /// Plays a SYN and its SYN-ACK, and returns the client's ACK.
 fn shake_hands(rig: &Rig, at: &Hooks, family: Family) -> Packet {
@@ -39,15 +45,22 @@ fn receive(rig: &Rig, at: &Hooks, received: &Packet, family: Family) {
         .translates(&received.with_source(rig.backend(family)), received);
 }
 
-fn acknowledging(packet: &Packet, number: u32) -> Packet {
-    packet.edit(|packet| {
-        if let Transport::Tcp {
-            acknowledgement, ..
-        } = &mut packet.transport
-        {
-            *acknowledgement = number;
-        }
-    })
+#[track_caller]
+fn wait_for_promotion(rig: &Rig, packet: &Packet) {
+    eventually("the flow is in the hash map", SETTLE, || {
+        rig.established_halves(packet) == 2
+    });
+}
+
+/// Turns the table of young flows over several times, with questions that are answered at once.
+fn churn(rig: &Rig, at: &Hooks, family: Family) {
+    let first = rig.pod_calls(&rig.twin, Protocol::Udp, family);
+    for port in (10_000..).take(3 * YOUNG_FLOWS) {
+        let sent = first.edit(|packet| packet.from.set_port(port));
+        let (source, backend) = at.pod_in.run(&sent).addresses();
+        at.pod_out
+            .run(&sent.with_source(source).with_destination(backend).answer());
+    }
 }
 
 fn only_a_bare_syn_opens_a_flow(rig: &Rig, at: &Hooks, family: Family) {
@@ -76,45 +89,124 @@ fn only_a_bare_syn_opens_a_flow(rig: &Rig, at: &Hooks, family: Family) {
     }
 }
 
-fn only_the_clients_valid_ack_promotes_a_flow(rig: &Rig, at: &Hooks, family: Family) {
-    let ack = shake_hands(rig, at, family);
+fn a_flow_is_in_the_hash_map_from_soon_after_its_handshake_until_it_closes(
+    rig: &Rig,
+    at: &Hooks,
+    family: Family,
+) {
+    let [forged, finished, reset] = [(); 3].map(|()| shake_hands(rig, at, family));
     // Whoever forges a source address has not seen the SYN-ACK.
-    send(rig, at, &acknowledging(&ack, !SERVER_ISN), family);
-    assert_eq!(rig.established_halves(&ack), 0);
-    send(rig, at, &ack, family);
-    assert_eq!(rig.established_halves(&ack), 2);
-}
+    send(rig, at, &forged.shifted(0, FAR), family);
+    for ack in [&finished, &reset] {
+        send(rig, at, ack, family);
+    }
+    wait_for_promotion(rig, &finished);
+    wait_for_promotion(rig, &reset);
+    assert_eq!(rig.established_halves(&forged), 0);
 
-fn both_fins_or_a_reset_demote_a_flow(rig: &Rig, at: &Hooks, family: Family) {
-    let ack = shake_hands(rig, at, family);
-    send(rig, at, &ack, family);
-    send(rig, at, &ack.with_flags(FIN | ACK), family);
+    let fin = finished.with_flags(FIN | ACK);
+    send(rig, at, &fin, family);
     assert_eq!(
-        rig.established_halves(&ack),
+        rig.established_halves(&finished),
         2,
         "the server may go on sending"
     );
-    receive(rig, at, &ack.answer().with_flags(FIN | ACK), family);
-    send(rig, at, &ack, family);
-    assert_eq!(rig.established_halves(&ack), 0);
+    let last = fin.answer().with_flags(FIN | ACK);
+    receive(rig, at, &last, family);
+    assert_eq!(rig.established_halves(&finished), 0);
+    send(rig, at, &last.answer(), family);
 
-    let ack = shake_hands(rig, at, family);
-    send(rig, at, &ack, family);
-    receive(rig, at, &ack.answer().with_flags(RST), family);
-    assert_eq!(rig.established_halves(&ack), 0);
+    receive(rig, at, &reset.answer().with_flags(RST), family);
+    assert_eq!(rig.established_halves(&reset), 0);
+}
+
+fn segments_that_the_ends_would_ignore_leave_a_flow_as_it_is(
+    rig: &Rig,
+    at: &Hooks,
+    family: Family,
+) {
+    let old = shake_hands(rig, at, family);
+    send(rig, at, &old, family);
+    wait_for_promotion(rig, &old);
+    let young = shake_hands(rig, at, family);
+    send(rig, at, &young, family);
+
+    for ack in [&young, &old] {
+        for flags in [RST, RST | ACK, FIN | ACK] {
+            send(rig, at, &ack.with_flags(flags).shifted(FAR, 0), family);
+            receive(
+                rig,
+                at,
+                &ack.answer().with_flags(flags).shifted(FAR, 0),
+                family,
+            );
+        }
+        // The server challenges a reset that is merely near, and the connection goes on.
+        send(rig, at, &ack.with_flags(RST).shifted(100, 0), family);
+        receive(rig, at, &ack.answer(), family);
+        at.pod_in.run(&ack.with_flags(SYN).shifted(FAR, 0));
+    }
+    churn(rig, at, family);
+    for ack in [&young, &old] {
+        send(rig, at, ack, family);
+        receive(rig, at, &ack.answer(), family);
+    }
+}
+
+fn a_new_connection_from_the_same_port_takes_over_once_it_is_established(
+    rig: &Rig,
+    at: &Hooks,
+    family: Family,
+) {
+    let old = shake_hands(rig, at, family);
+    send(rig, at, &old, family);
+
+    let syn = old.with_flags(SYN).shifted(FAR, 0);
+    let (source, backend) = at.pod_in.run(&syn).addresses();
+    assert_ne!(source, syn.from, "the backend still has the old connection");
+    let inside = |sent: &Packet| sent.with_source(source).with_destination(backend);
+    let answer = syn.answer().shifted(FAR, 0);
+    at.pod_out
+        .translates(&inside(&syn).answer().shifted(FAR, 0), &answer);
+    send(rig, at, &old, family);
+    for _ in 0..2 {
+        at.pod_in
+            .translates(&answer.answer(), &inside(&answer.answer()));
+    }
+    at.pod_out.ignores(&old.with_destination(backend).answer());
 }
 
 fn a_half_open_flow_leaves_other_connections_alone(rig: &Rig, at: &Hooks, family: Family) {
     let syn = rig.pod_calls(&rig.web, Protocol::Tcp, family);
     send(rig, at, &syn, family);
     let direct = syn.with_destination(rig.backend(family));
+    let data = direct.answer().with_flags(ACK).shifted(0, FAR);
     at.pod_out
-        .ignores(&acknowledging(&direct.answer().with_flags(ACK), 42));
+        .ignores(&data.edit(|packet| packet.payload = b"data".to_vec()));
 
     // The client's retransmission then takes a port of its own.
     let (source, backend) = at.pod_in.run(&syn).addresses();
     assert_eq!(backend, direct.to);
     assert_ne!(source.port(), syn.from.port());
+}
+
+/// A backend sends one when it has the tuple in TIME_WAIT.
+fn a_challenge_ack_reaches_the_client_translated(rig: &Rig, at: &Hooks, family: Family) {
+    let challenge = |syn: &Packet| syn.answer().with_flags(ACK).shifted(0, FAR);
+    let syn = rig.outsider_calls(&rig.own, Protocol::Tcp, family);
+    let inside = syn.with_destination(rig.client.port(family, TARGET));
+    at.uplink_in.translates(&syn, &inside);
+    let arrived = inside.with_source(at.pod_out.run(&inside).addresses().0);
+    at.pod_in
+        .translates(&challenge(&arrived), &challenge(&inside));
+    at.uplink_out
+        .translates(&challenge(&inside), &challenge(&syn));
+
+    let (source, backend) = at.uplink_in.run(&syn).addresses();
+    let again = at
+        .pod_out
+        .run(&syn.with_source(source).with_destination(backend));
+    assert_ne!(again.addresses().0, arrived.from);
 }
 
 fn one_port_reaches_one_backend_by_three_ways(rig: &Rig, at: &Hooks, family: Family) {
@@ -144,51 +236,28 @@ fn one_port_reaches_one_backend_by_three_ways(rig: &Rig, at: &Hooks, family: Fam
     }
 }
 
-/// Clients with privileged ports are given privileged ports, of which there are few.
-fn running_out_of_ports_fails_only_new_flows_and_is_counted(rig: &Rig, at: &Hooks, family: Family) {
-    const EXHAUSTED: &str = r#"holdfast_drops_total{reason="ports_exhausted"}"#;
-    let counted_before = rig.node().metric(EXHAUSTED);
-    let syn = rig.outsider_calls(&rig.crowded, Protocol::Tcp, family);
-    let (mut flows, mut dropped) = (Vec::new(), 0.0);
-    for port in 1..600 {
-        let sent = syn.edit(|packet| packet.from.set_port(port));
-        let left = at.uplink_in.run(&sent);
-        match left.verdict {
-            Verdict::Drop => dropped += 1.0,
-            _ => flows.push((sent, left.addresses())),
-        }
+fn a_late_answer_and_udp_streams_outlast_churn(rig: &Rig, at: &Hooks, family: Family) {
+    let [keep_alive, broadcast] = [(); 2].map(|()| rig.pod_calls(&rig.web, Protocol::Udp, family));
+    for sent in [&keep_alive, &broadcast] {
+        send(rig, at, sent, family);
+        receive(rig, at, &sent.answer(), family);
     }
-    assert!(
-        dropped > 0.0 && flows.len() > 400,
-        "{} flows opened",
-        flows.len()
-    );
-    assert_eq!(rig.node().metric(EXHAUSTED) - counted_before, dropped);
+    thread::sleep(Duration::from_millis(2100));
+    send(rig, at, &keep_alive, family);
+    receive(rig, at, &broadcast.answer(), family);
+    let slow = rig.pod_calls(&rig.web, Protocol::Udp, family);
+    send(rig, at, &slow, family);
 
-    let ports: BTreeSet<_> = flows.iter().map(|(_, (source, _))| source.port()).collect();
-    assert!(
-        ports.len() == flows.len() && ports.last() < Some(&1024),
-        "{ports:?}"
-    );
-    for (sent, (source, backend)) in flows {
-        let reply = sent
-            .with_source(source)
-            .with_destination(backend)
-            .answer()
-            .on(rig.from_worker);
-        at.uplink_in.run(&reply).expect(
-            Verdict::Redirect,
-            &sent.answer().routed(rig.from_router.reversed()),
-        );
+    churn(rig, at, family);
+    for sent in [&slow, &keep_alive, &broadcast] {
+        receive(rig, at, &sent.answer(), family);
     }
 }
 
-/// The kernel's LRU spares entries that were looked up, so among answered flows the likeliest to
-/// go is one that was stored a moment ago.
 fn the_newest_flow_never_makes_way(rig: &Rig, at: &Hooks, family: Family) {
     let first = rig.outsider_calls(&rig.own, Protocol::Udp, family);
     let single = rig.pod_calls(&rig.web, Protocol::Udp, family);
-    for port in (1024..).take(3 * RECENT_FLOWS) {
+    for port in (1024..).take(3 * YOUNG_FLOWS) {
         // Masquerading takes a second flow, which is stored before the first is used again.
         let sent = first.edit(|packet| packet.from.set_port(port));
         let inside = sent.with_destination(rig.client.port(family, TARGET));
@@ -197,7 +266,7 @@ fn the_newest_flow_never_makes_way(rig: &Rig, at: &Hooks, family: Family) {
         at.pod_in.translates(&arrived.answer(), &inside.answer());
         at.uplink_out.translates(&inside.answer(), &sent.answer());
 
-        // Flows that are used again, at once and later, leave the LRU no better victim.
+        // Flows that are used again, at once and later, leave no finished one to evict.
         for back in [0, 0, 20 + port % 7, 60 + port % 31] {
             at.pod_in
                 .run(&single.edit(|packet| packet.from.set_port(port - back)));

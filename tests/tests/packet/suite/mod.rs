@@ -7,7 +7,9 @@ mod flows;
 mod forwarding;
 mod hook;
 mod icmp;
+mod ports;
 mod properties;
+mod races;
 mod retry;
 mod rig;
 mod translation;
@@ -38,12 +40,17 @@ pub fn run() {
         icmp::CASES,
         properties::CASES,
         flows::CASES,
+        ports::CASES,
     ];
     let mut failures = run_cases(&rig, &tables.concat());
 
     rig.node().proxy().stop();
-    rig.start_agent(&["--direct-forwarding=off"]);
-    failures.extend(run_cases(&rig, forwarding::WITH_DIRECT_FORWARDING_OFF));
+    rig.start_agent(&["--direct-forwarding=off", "--max-recent-flows=16"]);
+    let tables = [
+        forwarding::WITH_DIRECT_FORWARDING_OFF,
+        races::WITH_TWO_BUCKETS,
+    ];
+    failures.extend(run_cases(&rig, &tables.concat()));
     assert!(failures.is_empty(), "failed: {failures:#?}");
 }
 

@@ -87,11 +87,7 @@ fn what_is_not_ours_comes_out_byte_for_byte(rig: &Rig, at: &Hooks, family: Famil
     let rng = &mut seeded();
     for _ in 0..3 * ROUNDS {
         // Our addresses, but never our ports.
-        let hosts = [
-            rig.web.cluster_ips(),
-            rig.node().addresses(),
-            rig.remote.addresses(),
-        ];
+        let hosts = [rig.node().addresses(), rig.remote.addresses()];
         let to = (rng.choice(hosts).unwrap().of(family), rng.u16(40_000..)).into();
         let plain = rig
             .outsider_calls(&rig.web, protocol(rng), family)
@@ -231,7 +227,7 @@ fn tc_and_xdp_agree(rig: &Rig, at: &Hooks, family: Family) {
         let (in_tc, (in_xdp, finished)) = (at.uplink_in.run(&sent), through_xdp(&twin));
         finished_in_xdp += usize::from(finished);
         assert_eq!(in_tc.verdict, in_xdp.verdict, "{sent:?}");
-        if in_tc.verdict == Verdict::Drop {
+        if in_tc.verdict == Verdict::Drop || service.name() == rig.empty.name() {
             continue;
         }
         let (source, backend) = in_tc.addresses();

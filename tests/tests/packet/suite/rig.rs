@@ -19,7 +19,7 @@ use super::wire::{Link, Mac, Packet};
 
 pub const PORT: u16 = 80;
 pub const TARGET: u16 = 8080;
-pub const RECENT_FLOWS: usize = 1024;
+pub const YOUNG_FLOWS: usize = 1024;
 /// Retry needs health on, but no case wants an eviction, however slow the machine.
 const FLAGS: [&str; 6] = [
     "--probe-fall=100",
@@ -126,14 +126,13 @@ impl Rig {
             remote,
             lab,
         };
-        rig.start_agent(&[]);
+        rig.start_agent(&[&format!("--max-recent-flows={YOUNG_FLOWS}")]);
         rig
     }
 
     pub fn start_agent(&self, flags: &[&str]) {
-        let size = format!("--max-recent-flows={RECENT_FLOWS}");
         self.node()
-            .start_proxy(Proxy::holdfast_with(&[&FLAGS, flags, &[&size]].concat()));
+            .start_proxy(Proxy::holdfast_with(&[&FLAGS, flags].concat()));
         self.node().wait_for_proxy();
     }
 
@@ -186,8 +185,12 @@ impl Rig {
         };
         let is_half = |entry: &&Value| {
             let port = first.from.port();
-            entry["key"]["tuple"]["ports"]["source"] == port
-                || entry["value"]["to"]["ports"]["destination"] == port
+            let (key, to) = (
+                &entry["key"]["tuple"]["ports"],
+                &entry["value"]["to"]["ports"],
+            );
+            (key["source"] == port && key["destination"] == first.to.port())
+                || (to["destination"] == port && to["source"] == first.to.port())
         };
         self.node().agent().dump(map).iter().filter(is_half).count()
     }

@@ -2,10 +2,10 @@
 
 use lb_tests::{Family, Protocol};
 
-use super::hook::Verdict;
+use super::hook::{Hook, Verdict};
 use super::icmp::port_unreachable;
 use super::rig::{Hooks, PORT, Rig, TARGET};
-use super::wire::{ACK, Packet, RST};
+use super::wire::{ACK, Packet, RST, SERVER_ISN, Transport};
 use super::{Case, cases};
 
 pub const CASES: &[Case] = cases![
@@ -13,9 +13,10 @@ pub const CASES: &[Case] = cases![
     a_local_backend_is_reached_through_the_stack,
     a_pod_is_masqueraded_where_it_leaves_for_a_node_ports_backend,
     a_pod_reaches_itself_from_the_frontends_address,
-    a_service_without_endpoints_is_refused_by_the_nodes_stack,
+    a_service_without_endpoints_is_refused,
     a_local_policy_with_backends_only_elsewhere_drops,
-    undeclared_ports_and_protocols_are_not_captured,
+    a_cluster_ip_refuses_its_undeclared_ports_and_protocols,
+    the_nodes_other_ports_and_other_hosts_node_ports_are_not_captured,
     fragments_follow_their_first,
     a_udp_checksum_that_comes_to_zero_is_sent_as_ones,
 ];
@@ -100,22 +101,23 @@ fn a_pod_reaches_itself_from_the_frontends_address(rig: &Rig, at: &Hooks, family
     }
 }
 
-fn a_service_without_endpoints_is_refused_by_the_nodes_stack(
-    rig: &Rig,
-    at: &Hooks,
-    family: Family,
-) {
+/// What a host with no listener answers to a SYN or a datagram.
+#[track_caller]
+fn refuses(hook: &Hook, sent: &Packet, family: Family) {
+    let refusal = match sent.transport {
+        Transport::Udp => sent.error(sent.to.ip(), port_unreachable(family), 8),
+        _ => (sent.answer().with_flags(RST | ACK)).shifted(SERVER_ISN.wrapping_neg(), 0),
+    };
+    hook.run(sent).expect(Verdict::Redirect, &refusal);
+}
+
+fn a_service_without_endpoints_is_refused(rig: &Rig, at: &Hooks, family: Family) {
     for protocol in Protocol::BOTH {
         let sent = rig.outsider_calls(&rig.empty, protocol, family);
         at.xdp.ignores(&sent);
-        let inside = sent.with_destination(rig.node().port(family, 0));
-        at.uplink_in.translates(&sent, &inside);
-
-        let refusal = |packet: &Packet| match protocol {
-            Protocol::Tcp => packet.answer().with_flags(RST | ACK),
-            Protocol::Udp => packet.error(packet.to.ip(), port_unreachable(family), usize::MAX),
-        };
-        at.uplink_out.translates(&refusal(&inside), &refusal(&sent));
+        refuses(&at.uplink_in, &sent, family);
+        let sent = rig.pod_calls(&rig.empty, protocol, family);
+        refuses(&at.pod_in, &sent, family);
     }
 }
 
@@ -129,15 +131,21 @@ fn a_local_policy_with_backends_only_elsewhere_drops(rig: &Rig, at: &Hooks, fami
     }
 }
 
-fn undeclared_ports_and_protocols_are_not_captured(rig: &Rig, at: &Hooks, family: Family) {
+fn a_cluster_ip_refuses_its_undeclared_ports_and_protocols(rig: &Rig, at: &Hooks, family: Family) {
     let other_port = rig.web.cluster_ip(family, PORT + 1);
-    at.pod_in.ignores(
-        &rig.pod_calls(&rig.web, Protocol::Tcp, family)
-            .with_destination(other_port),
-    );
-    at.pod_in
-        .ignores(&rig.pod_calls(&rig.pair, Protocol::Udp, family));
+    for protocol in Protocol::BOTH {
+        let sent = rig.pod_calls(&rig.web, protocol, family);
+        refuses(&at.pod_in, &sent.with_destination(other_port), family);
+    }
+    let sent = rig.pod_calls(&rig.pair, Protocol::Udp, family);
+    refuses(&at.pod_in, &sent, family);
+}
 
+fn the_nodes_other_ports_and_other_hosts_node_ports_are_not_captured(
+    rig: &Rig,
+    at: &Hooks,
+    family: Family,
+) {
     let other_host = rig.remote.port(family, rig.web.node_port(PORT));
     for hook in [&at.uplink_in, &at.xdp] {
         hook.ignores(
@@ -156,7 +164,8 @@ fn fragments_follow_their_first(rig: &Rig, at: &Hooks, family: Family) {
     let id = rig.fresh_port();
     let piece = |whole: &Packet, part| whole.edit(|packet| packet.fragment = Some((id, part)));
 
-    at.pod_in.ignores(&piece(&sent, 1200..2400));
+    // One that overtakes its first must not leave the node as it is.
+    at.pod_in.drops(&piece(&sent, 1200..2400));
     for part in [0..1200, 2400..3000, 1200..2400] {
         at.pod_in
             .translates(&piece(&sent, part.clone()), &piece(&arrived, part.clone()));
@@ -166,11 +175,10 @@ fn fragments_follow_their_first(rig: &Rig, at: &Hooks, family: Family) {
         );
     }
 
-    // The id comes round again, on a datagram that is not ours.
+    // The id comes round again, on a datagram that is refused.
     let other = sent.with_destination(rig.web.cluster_ip(family, PORT + 1));
-    for part in [0..1200, 1200..2400] {
-        at.pod_in.ignores(&piece(&other, part));
-    }
+    at.pod_in.run(&piece(&other, 0..1200));
+    at.pod_in.drops(&piece(&other, 1200..2400));
 }
 
 fn a_udp_checksum_that_comes_to_zero_is_sent_as_ones(rig: &Rig, at: &Hooks, family: Family) {

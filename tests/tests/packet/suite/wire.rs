@@ -172,6 +172,21 @@ impl Packet {
         })
     }
 
+    /// With its sequence and acknowledgement numbers moved on by so much.
+    pub fn shifted(&self, by_sequence: u32, by_acknowledgement: u32) -> Self {
+        self.edit(|packet| match &mut packet.transport {
+            Transport::Tcp {
+                sequence,
+                acknowledgement,
+                ..
+            } => {
+                *sequence = sequence.wrapping_add(by_sequence);
+                *acknowledgement = acknowledgement.wrapping_add(by_acknowledgement);
+            }
+            other => panic!("{other:?} has no numbers"),
+        })
+    }
+
     pub fn on(&self, link: Link) -> Self {
         self.edit(|packet| packet.link = link)
     }
@@ -306,7 +321,8 @@ impl Packet {
                 sequence,
                 acknowledgement,
             } => {
-                let mut header = TcpHeader::new(source_port, destination_port, sequence, u16::MAX);
+                let window = if flags & RST == 0 { u16::MAX } else { 0 };
+                let mut header = TcpHeader::new(source_port, destination_port, sequence, window);
                 header.acknowledgment_number = acknowledgement;
                 [header.fin, header.syn, header.rst, header.psh, header.ack] =
                     [FIN, SYN, RST, PSH, ACK].map(|flag| flags & flag != 0);

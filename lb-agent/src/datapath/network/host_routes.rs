@@ -1,0 +1,260 @@
+//! The routes that lead ClusterIPs to the host link, and `lb_cluster_ips`, which tells the socket
+//! hooks to stand aside where there is one.
+//!
+//! A route is added before the hooks stand aside. It is removed only when no connection needs it,
+//! since a TCP connection outlives its Service.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+    net::IpAddr,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result};
+use futures_util::TryStreamExt;
+use lb_common::{Address, ClusterIp};
+use rtnetlink::{
+    Handle, RouteMessageBuilder,
+    packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteScope},
+};
+
+use super::{
+    host_link::{self, PROTOCOL, TABLE, ignoring, io_error},
+    topology,
+};
+use crate::datapath::{
+    flows::SharedReport,
+    maps::table::{Map, Table, reconcile},
+};
+
+/// Routes added in one go. Between two batches, the kernel's events are read and pods are attached.
+const BATCH: usize = 64;
+/// By then, a connection that was opening is in the hash map, where a census finds it.
+const SETTLING_TIME: Duration = Duration::from_secs(5);
+
+/// Where routes can lead now.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Path {
+    pub ifindex: u32,
+    /// The source address for IPv4 and for IPv6. Without one, that family stays on the hooks.
+    pub sources: [Option<IpAddr>; 2],
+}
+
+pub struct HostRoutes {
+    netlink: Handle,
+    map: Table<Address, u32>,
+    /// What the map should hold.
+    cluster_ips: BTreeMap<IpAddr, u32>,
+    /// The routes that the kernel has, each with its source address.
+    routes: BTreeMap<IpAddr, Option<IpAddr>>,
+    /// Addresses whose route or entry may have to change.
+    pending: BTreeSet<IpAddr>,
+    /// Routes that no new connection uses, and since when.
+    unused: BTreeMap<IpAddr, Instant>,
+    has_rule: [bool; 2],
+    path: Path,
+    is_stale: bool,
+}
+
+impl HostRoutes {
+    pub fn adopt(netlink: Handle, map: Table<Address, u32>) -> io::Result<Self> {
+        let mut cluster_ips = BTreeMap::new();
+        map.scan(&mut |address, value| _ = cluster_ips.insert(address.into(), value))?;
+        Ok(Self {
+            netlink,
+            map,
+            cluster_ips,
+            routes: BTreeMap::new(),
+            pending: BTreeSet::new(),
+            unused: BTreeMap::new(),
+            has_rule: [false; 2],
+            path: Path::default(),
+            is_stale: true,
+        })
+    }
+
+    /// How many ClusterIPs are routed, and how many there are.
+    pub fn counts(&self) -> (usize, usize) {
+        let values = self.cluster_ips.values();
+        let routed = values.filter(|value| **value == ClusterIp::ROUTED);
+        (routed.count(), self.cluster_ips.len())
+    }
+
+    pub fn has_routes(&self) -> bool {
+        self.is_stale || !self.routes.is_empty()
+    }
+
+    pub fn has_work(&self) -> bool {
+        self.is_stale || !self.pending.is_empty()
+    }
+
+    /// Something else may have changed our routes or rules.
+    pub fn suspect(&mut self) {
+        self.is_stale = true;
+    }
+
+    pub fn set_path(&mut self, path: Path) {
+        self.is_stale |= std::mem::replace(&mut self.path, path) != path;
+    }
+
+    /// An address that does not fit the map stays on the socket hooks.
+    pub fn set_cluster_ip(&mut self, address: IpAddr, is_cluster_ip: bool) {
+        if !is_cluster_ip {
+            if self.cluster_ips.remove(&address).is_some() {
+                // If this fails, the audit tries again.
+                let _ = self.map.delete(&address.into());
+                self.pending.insert(address);
+            }
+        } else if !self.cluster_ips.contains_key(&address)
+            && self.mark(address, ClusterIp::UNROUTED).is_ok()
+        {
+            self.pending.insert(address);
+        }
+    }
+
+    fn mark(&mut self, address: IpAddr, value: u32) -> io::Result<()> {
+        if self.cluster_ips.get(&address) != Some(&value) {
+            self.map.put(&address.into(), &value)?;
+            self.cluster_ips.insert(address, value);
+        }
+        Ok(())
+    }
+
+    /// Does a batch of what is pending. What fails is tried again after [`Self::suspect`].
+    pub async fn work(&mut self) -> Result<()> {
+        if std::mem::take(&mut self.is_stale) {
+            self.has_rule = [false; 2];
+            self.pending.extend(self.cluster_ips.keys());
+            self.routes.clear();
+            self.read_routes().await?;
+            self.pending.extend(self.routes.keys());
+        }
+        let mut result = Ok(());
+        for _ in 0..BATCH {
+            if let Some(address) = self.pending.pop_first() {
+                result = result.and(self.settle(address).await);
+            }
+        }
+        result
+    }
+
+    async fn read_routes(&mut self) -> Result<()> {
+        let mut routes = topology::routes(&self.netlink, TABLE);
+        while let Some(route) = routes.try_next().await? {
+            let (mut destination, mut source) = (None, None);
+            for attribute in &route.attributes {
+                match attribute {
+                    RouteAttribute::Destination(address) => destination = ip_address(address),
+                    RouteAttribute::PrefSource(address) => source = ip_address(address),
+                    _ => {}
+                }
+            }
+            self.routes
+                .extend(destination.map(|destination| (destination, source)));
+        }
+        Ok(())
+    }
+
+    async fn settle(&mut self, address: IpAddr) -> Result<()> {
+        let is_cluster_ip = self.cluster_ips.contains_key(&address);
+        let source = self.path.sources[usize::from(address.is_ipv6())];
+        let routed = match source {
+            Some(source) if is_cluster_ip || self.routes.contains_key(&address) => {
+                self.add_route(address, source).await.map(|()| true)
+            }
+            _ => Ok(false),
+        };
+        let is_in_use = is_cluster_ip && matches!(routed, Ok(true));
+        if is_in_use || !self.routes.contains_key(&address) {
+            self.unused.remove(&address);
+        } else {
+            self.unused.entry(address).or_insert_with(Instant::now);
+        }
+        if is_cluster_ip {
+            let value = if is_in_use {
+                ClusterIp::ROUTED
+            } else {
+                ClusterIp::UNROUTED
+            };
+            self.mark(address, value)?;
+        }
+        routed.map(drop)
+    }
+
+    async fn add_route(&mut self, address: IpAddr, source: IpAddr) -> Result<()> {
+        let has_rule = &mut self.has_rule[usize::from(address.is_ipv6())];
+        if !*has_rule {
+            host_link::add_rule(&self.netlink, address).await?;
+            *has_rule = true;
+        }
+        if self.routes.get(&address) != Some(&Some(source)) {
+            let route = route_to(address)?
+                .pref_source(source)?
+                .output_interface(self.path.ifindex);
+            let added = self.netlink.route().add(route.build()).replace().execute();
+            added
+                .await
+                .map_err(io_error)
+                .context("cannot add a route")?;
+            self.routes.insert(address, Some(source));
+        }
+        Ok(())
+    }
+
+    /// Removes the unused routes to which the last census of flows found no connection.
+    pub async fn prune(&mut self, flows: &SharedReport) -> Result<()> {
+        let is_needless = |address: &IpAddr, since: &mut Instant| {
+            let report = flows.lock();
+            report.census_at > Some(*since + SETTLING_TIME)
+                && !report.host_destinations.contains(address)
+        };
+        let needless: Vec<_> = self
+            .unused
+            .extract_if(.., is_needless)
+            .take(BATCH)
+            .collect();
+        for (address, _) in needless {
+            let removed = self
+                .netlink
+                .route()
+                .del(route_to(address)?.build())
+                .execute();
+            ignoring(libc::ESRCH, removed.await).context("cannot remove a route")?;
+            self.routes.remove(&address);
+        }
+        Ok(())
+    }
+
+    /// Whether the removal of this route is someone else's doing.
+    pub fn misses(&self, route: &RouteMessage) -> bool {
+        route.attributes.iter().any(|attribute| {
+            matches!(attribute, RouteAttribute::Destination(address)
+                if ip_address(address).is_some_and(|address| self.routes.contains_key(&address)))
+        })
+    }
+
+    /// Returns how many entries of the map had to be repaired.
+    pub fn audit(&self) -> io::Result<u64> {
+        reconcile(&self.map, || {
+            (self.cluster_ips.iter()).map(|(address, value)| (Address::from(*address), *value))
+        })
+    }
+}
+
+fn route_to(address: IpAddr) -> Result<RouteMessageBuilder<IpAddr>> {
+    let length = if address.is_ipv6() { 128 } else { 32 };
+    Ok(RouteMessageBuilder::<IpAddr>::new()
+        .destination_prefix(address, length)?
+        .table_id(TABLE)
+        .scope(RouteScope::Link)
+        .protocol(PROTOCOL))
+}
+
+fn ip_address(address: &RouteAddress) -> Option<IpAddr> {
+    match address {
+        RouteAddress::Inet(v4) => Some((*v4).into()),
+        RouteAddress::Inet6(v6) => Some((*v6).into()),
+        _ => None,
+    }
+}

@@ -1,0 +1,101 @@
+//! The frontends' addresses, or VIPs: the filter that spares other packets `lb_frontends`, and which
+//! of them are ClusterIPs and nothing else.
+
+use std::{collections::BTreeSet, io, net::IpAddr};
+
+use lb_common::{
+    hash,
+    maps::{self, FILTER_BLOCK_BITS, FILTER_BLOCKS, FilterBlock},
+};
+
+use super::{
+    maps::{
+        Maps,
+        table::{Map, Table, reconcile},
+    },
+    services::ServiceMaps,
+};
+use crate::model::{Frontend, FrontendKind, SocketAddress};
+
+pub struct Vips {
+    filter: Table<u32, FilterBlock>,
+    /// What the filter should hold. A bit stays set until the next start.
+    blocks: Vec<FilterBlock>,
+    /// The frontends that are no ClusterIP's.
+    others: BTreeSet<SocketAddress>,
+    /// Addresses that may have become or ceased to be ClusterIPs.
+    changed: BTreeSet<IpAddr>,
+}
+
+impl Vips {
+    /// Fills the filter for the frontends that an earlier agent left.
+    pub fn adopt(maps: &Maps, services: &ServiceMaps) -> io::Result<Self> {
+        let mut cluster_ips = BTreeSet::<IpAddr>::new();
+        (maps.table(maps::CLUSTER_IPS))
+            .scan(&mut |address, _| _ = cluster_ips.insert(address.into()))?;
+        let mut vips = Self {
+            filter: maps.table(maps::VIP_FILTER),
+            blocks: vec![[0; _]; FILTER_BLOCKS],
+            others: BTreeSet::new(),
+            changed: BTreeSet::new(),
+        };
+        for frontend in services.addresses() {
+            vips.set_bit(frontend.address);
+            if !cluster_ips.contains(&frontend.address) {
+                vips.others.insert(frontend);
+            }
+        }
+        // A crash may have come between a frontend's removal and that of its ClusterIP.
+        cluster_ips.retain(|address| !services.has_address(*address));
+        vips.changed = cluster_ips;
+        vips.audit()?;
+        Ok(vips)
+    }
+
+    /// Call it before the frontend is written.
+    pub fn add(&mut self, frontend: &Frontend, services: &ServiceMaps) {
+        let address = frontend.address.address;
+        if let Some(block) = self.set_bit(address) {
+            // If this fails, the audit tries again.
+            let _ = self.filter.put(&(block as u32), &self.blocks[block]);
+        }
+        let key = frontend.address;
+        let is_changed = match frontend.kind {
+            FrontendKind::Adopted => false,
+            FrontendKind::ClusterIp => self.others.remove(&key) || !services.has_address(address),
+            _ => self.others.insert(key),
+        };
+        if is_changed {
+            self.changed.insert(address);
+        }
+    }
+
+    pub fn remove(&mut self, frontend: &SocketAddress) {
+        self.others.remove(frontend);
+        self.changed.insert(frontend.address);
+    }
+
+    /// Returns the number of the block, if that has changed.
+    fn set_bit(&mut self, address: IpAddr) -> Option<usize> {
+        let bit = hash::vip_filter(&address.into()) as usize;
+        let (block, mask) = (bit / FILTER_BLOCK_BITS, 1 << (bit % 64));
+        let word = &mut self.blocks[block][bit % FILTER_BLOCK_BITS / 64];
+        (std::mem::replace(word, *word | mask) & mask == 0).then_some(block)
+    }
+
+    /// The addresses that have changed, each with whether it is now a ClusterIP and nothing else.
+    pub fn take_changes(&mut self, services: &ServiceMaps) -> Vec<(IpAddr, bool)> {
+        let changed = std::mem::take(&mut self.changed).into_iter();
+        let is_cluster_ip = |address| {
+            let mut frontends = services.addresses_at(address).peekable();
+            frontends.peek().is_some() && frontends.all(|frontend| !self.others.contains(&frontend))
+        };
+        changed
+            .map(|address| (address, is_cluster_ip(address)))
+            .collect()
+    }
+
+    pub fn audit(&self) -> io::Result<u64> {
+        reconcile(&self.filter, || (0..).zip(self.blocks.iter().copied()))
+    }
+}

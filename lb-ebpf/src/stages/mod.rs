@@ -1,0 +1,17 @@
+//! The stages of the slow path, and the socket hooks, which share the choice of a backend.
+
+mod choose;
+mod evidence;
+pub mod forward;
+pub mod fragments;
+pub mod icmp;
+mod nat;
+pub mod plan;
+pub mod refuse;
+pub mod report;
+mod retry;
+mod route;
+pub mod select;
+pub mod snat;
+pub mod socket;
+pub mod track;

@@ -1,0 +1,143 @@
+//! Where a packet enters the node bound for a frontend: gives its flow a backend.
+
+use lb_common::{Counter, FlowFlags, Masquerade, NodePorts, Role, Tuple};
+
+use super::{choose, report, retry};
+use crate::{
+    context::{
+        header::destination,
+        packet_context::{Outcome, PacketContext},
+        scratch::{Choice, Scratch},
+    },
+    flows::table,
+    maps::{
+        declared::{self, INTERFACES, Ip},
+        memory::copy,
+        table::Find,
+    },
+    packet::access::Packet,
+};
+
+/// Selects a backend for the packet. If it has a flow, that is an unanswered TCP flow whose SYN came
+/// again or a UDP flow whose frontend may have changed, and it is kept or else removed.
+#[inline(never)]
+pub fn backend<P: Packet, A: Ip>(
+    context: &PacketContext<P, A>,
+    has_flow: bool,
+    scratch: &mut Scratch<A>,
+) -> Outcome {
+    let (header, key) = (context.header, &context.header.key);
+    scratch.selection.has_flow = has_flow;
+    if !find_frontend(&key.tuple, key.protocol, &mut scratch.choice) {
+        return without_frontend(context, scratch);
+    }
+    let Some(interface) = INTERFACES.find(&context.packet.ifindex()) else {
+        return Outcome::Pass;
+    };
+    copy(&mut scratch.interface, interface);
+    if !admit(&key.tuple.source, scratch) {
+        report::packet(Counter::DropSourceRange, key);
+        return Outcome::Drop;
+    }
+
+    if scratch.selection.has_flow {
+        let moves = if header.is_tcp() {
+            !P::IS_XDP && retry::starts_over(context, scratch)
+        } else {
+            must_move(scratch)
+        };
+        if !moves {
+            return Outcome::Translate;
+        }
+        if P::IS_XDP {
+            return Outcome::Pass;
+        }
+        table::remove(scratch);
+    }
+    let Scratch {
+        choice, selection, ..
+    } = scratch;
+    if selection.decision != Counter::Retried
+        && !choose::backend(choice, retry::hash(header), context.now)
+    {
+        return if choice.frontend.drop_when_empty != 0 {
+            report::packet(Counter::DropNoLocalBackend, key);
+            Outcome::Drop
+        } else {
+            selection.decision = Counter::Refused;
+            Outcome::Refuse
+        };
+    }
+    selection.has_fallback = retry::has_fallback(header, &choice.frontend, selection.retries);
+    Outcome::Plan
+}
+
+/// Finds the frontend that `tuple` is bound for.
+#[inline(never)]
+pub(super) fn find_frontend<A: Ip>(tuple: &Tuple<A>, protocol: u8, choice: &mut Choice) -> bool {
+    choice.member.backend = destination(tuple, protocol);
+    choose::frontend(choice, NodePorts::ANYONE)
+}
+
+/// Applies the frontend's policies to a client. False if its source ranges exclude it.
+#[inline(never)]
+fn admit<A: Ip>(source: &A, scratch: &mut Scratch<A>) -> bool {
+    let Scratch {
+        choice,
+        selection,
+        interface,
+        ..
+    } = scratch;
+    copy(&mut choice.client, &source.widen());
+    if choice.frontend.source_ranges != 0
+        && !declared::is_source_admitted(&choice.member.frontend, &choice.client)
+    {
+        return false;
+    }
+    (selection.decision, selection.retries) = (Counter::Selected, 0);
+    let is_on_pod_link = interface.role == Role::POD;
+    // Pods are told by their address, or without a cluster CIDR by their interface.
+    let is_pod = match declared::state() {
+        Some(state) if state.pod_masks[A::INDEX].words()[0] != 0 => choice
+            .client
+            .is_within(&state.pod_networks[A::INDEX], &state.pod_masks[A::INDEX]),
+        _ => is_on_pod_link,
+    };
+    if interface.role == Role::HOST {
+        // For affinity all the node's sockets are one client, as they are to the socket hooks.
+        choice.client = choice.client.wildcard();
+        selection.decision = Counter::SocketSelected;
+    }
+    if is_pod && is_on_pod_link || interface.role == Role::HOST {
+        choose::for_inside(choice);
+    }
+    let masquerade = choice.frontend.masquerade;
+    selection.masquerades =
+        masquerade == Masquerade::ALWAYS || (masquerade == Masquerade::OFF_CLUSTER && !is_pod);
+    true
+}
+
+/// Whether a UDP flow is to get another backend.
+#[inline(never)]
+fn must_move<A: Ip>(scratch: &mut Scratch<A>) -> bool {
+    choose::as_before(&mut scratch.choice, &scratch.flow);
+    scratch.selection.decision = Counter::Moved;
+    !(scratch.flow.is(FlowFlags::SERVICE) && choose::still_serves(&scratch.choice))
+}
+
+/// A TCP flow outlives its Service, and a UDP flow does not.
+#[inline(always)]
+fn without_frontend<P: Packet, A: Ip>(
+    context: &PacketContext<P, A>,
+    scratch: &mut Scratch<A>,
+) -> Outcome {
+    if scratch.selection.has_flow {
+        if context.header.is_tcp() || !scratch.flow.is(FlowFlags::SERVICE) {
+            return Outcome::Translate;
+        }
+        if !P::IS_XDP {
+            table::remove(scratch);
+        }
+    }
+    Outcome::NoFrontend
+}

@@ -1,0 +1,123 @@
+//! Two cores at once in the same buckets.
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use lb_tests::{Family, Protocol, SETTLE, Service};
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::unistd::Pid;
+
+use super::hook::Verdict;
+use super::rig::{Hooks, Rig};
+use super::wire::{ACK, FIN, Packet};
+use super::{Case, cases};
+
+pub const WITH_TWO_BUCKETS: &[Case] = cases![no_flow_crosses_and_no_established_one_is_lost];
+
+const MOST_ROUNDS: u16 = 20_000;
+const LONGEST_RUN: Duration = Duration::from_secs(4);
+/// Each core's connections fill the table, so that some of them move to the hash map and back.
+const KEPT_OPEN: usize = 12;
+
+/// Lets two threads go within nanoseconds of each other, which sleeping would not.
+#[derive(Default)]
+struct StartingGate(AtomicUsize);
+
+impl StartingGate {
+    fn wait(&self) {
+        let (pair, start) = (self.0.fetch_add(1, SeqCst) / 2, Instant::now());
+        while self.0.load(SeqCst) / 2 == pair {
+            assert!(start.elapsed() < SETTLE, "the other core has stopped");
+            if start.elapsed() > Duration::from_micros(200) {
+                thread::yield_now();
+            }
+        }
+    }
+}
+
+struct Race<'a> {
+    rig: &'a Rig,
+    at: &'a Hooks,
+    family: Family,
+    gate: StartingGate,
+    /// The source that each core's latest flow was given.
+    sources: Mutex<[Option<SocketAddr>; 2]>,
+    rounds: AtomicUsize,
+}
+
+/// In each round both cores connect from one client port to one backend, through two Services. So
+/// they want the same reply key, and half the time the same bucket.
+fn no_flow_crosses_and_no_established_one_is_lost(rig: &Rig, at: &Hooks, family: Family) {
+    let race = &Race {
+        rig,
+        at,
+        family,
+        gate: StartingGate::default(),
+        sources: Mutex::default(),
+        rounds: AtomicUsize::new(MOST_ROUNDS.into()),
+    };
+    thread::scope(|scope| {
+        for (core, service) in [&rig.web, &rig.twin].into_iter().enumerate() {
+            scope.spawn(move || race.run(core, service));
+        }
+    });
+}
+
+impl Race<'_> {
+    fn run(&self, core: usize, service: &Service) {
+        pin_to_core(core);
+        let Hooks {
+            pod_in, pod_out, ..
+        } = self.at;
+        let first = self.rig.pod_calls(service, Protocol::Tcp, self.family);
+        let (mut open, start) = (VecDeque::new(), Instant::now());
+        for round in 0..MOST_ROUNDS {
+            let syn = first.edit(|packet| packet.from.set_port(12_000 + round));
+            let bytes = syn.bytes();
+            if start.elapsed() > LONGEST_RUN {
+                self.rounds.fetch_min(round.into(), SeqCst);
+            }
+            self.gate.wait();
+            if usize::from(round) >= self.rounds.load(SeqCst) {
+                return;
+            }
+            let left = pod_in.run_bytes(&bytes);
+            assert_eq!(left.verdict, Verdict::Pass, "{syn:?}");
+            let (source, backend) = left.addresses();
+            self.sources.lock().unwrap()[core] = Some(source);
+            self.gate.wait();
+            let [ours, theirs] = *self.sources.lock().unwrap();
+            assert_ne!(ours, theirs);
+
+            let arrived = syn.with_source(source).with_destination(backend);
+            pod_out.translates(&arrived.answer(), &syn.answer());
+            let acks = [syn, arrived].map(|packet| packet.answer().answer());
+            pod_in.translates(&acks[0], &acks[1]);
+            open.push_back(acks);
+            if open.len() > KEPT_OPEN {
+                self.close(open.pop_front().unwrap());
+            }
+        }
+    }
+
+    fn close(&self, acks: [Packet; 2]) {
+        let [sent, arrived] = acks.map(|ack| ack.with_flags(FIN | ACK));
+        self.at.pod_in.translates(&sent, &arrived);
+        let [sent, received] = [arrived, sent].map(|fin| fin.answer().with_flags(FIN | ACK));
+        self.at.pod_out.translates(&sent, &received);
+    }
+}
+
+fn pin_to_core(nth: usize) {
+    let this_thread = Pid::from_raw(0);
+    let allowed = sched_getaffinity(this_thread).unwrap();
+    let mut cores = (0..CpuSet::count()).filter(|&core| allowed.is_set(core) == Ok(true));
+    let mut only = CpuSet::new();
+    only.set(cores.nth(nth).expect("this case needs two cores"))
+        .unwrap();
+    sched_setaffinity(this_thread, &only).unwrap();
+}
