@@ -52,7 +52,7 @@ macro_rules! with_maps {
 
             ROUTES4 = "lb_routes4": PerCpuArray<u32, CachedRoute<Ipv4>>, OneBuild, Fixed(ROUTES), 2;
             ROUTES6 = "lb_routes6": PerCpuArray<u32, CachedRoute<Address>>, OneBuild, Fixed(ROUTES), 2;
-            SCRATCH = "lb_scratch": PerCpuArray<u32, ScratchMemory>, OneBuild, Fixed(1), 2;
+            SCRATCH = "lb_scratch": PerCpuArray<u32, ScratchMemory>, OneBuild, Fixed(2), 2;
         }
     };
 }

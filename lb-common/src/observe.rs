@@ -104,6 +104,8 @@ pub enum Counter {
     EvictedWaiting,
     /// A flow entered a hash map. The agent goes by this to see when one must grow.
     Promoted,
+    /// Two CPUs opened one flow at the same moment, and both gave way.
+    DropOpeningRace,
 }
 
 impl Counter {

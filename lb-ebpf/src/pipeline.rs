@@ -195,6 +195,7 @@ fn slow_path<P: Packet, A: Ip>(packet: &P) -> Verdict {
     match outcome {
         Outcome::Translate => deliver(context, scratch),
         Outcome::Refuse if !P::IS_XDP => refuse::answer(context, scratch),
+        Outcome::Misrouted if P::HOOK == Hook::EGRESS => forward::to_host_link(packet, scratch),
         Outcome::Drop => Verdict::Drop,
         _ => Verdict::Pass,
     }
@@ -240,11 +241,12 @@ fn decide<P: Packet, A: Ip>(
         track::advance(context, scratch)
     } else if context.header.may_open_flow() {
         Outcome::Select
-    } else if P::IS_XDP || !may_be_stray(context.packet, context.header) {
-        Outcome::Pass
     } else {
-        refuse::stray(context, scratch)
+        Outcome::Stray
     };
+    if outcome == Outcome::Stray && !P::IS_XDP && may_be_stray(context.packet, context.header) {
+        outcome = refuse::stray(context, scratch);
+    }
     if matches!(outcome, Outcome::Select | Outcome::Reselect) {
         outcome = if P::HOOK == Hook::INGRESS {
             select::backend(context, outcome == Outcome::Reselect, scratch)

@@ -36,7 +36,7 @@ pub enum Tally {
 }
 
 /// Every counter with its name, which is its label in metrics and its word in traces.
-pub const COUNTERS: [(Counter, Tally, &str); 23] = [
+pub const COUNTERS: [(Counter, Tally, &str); 24] = [
     (Counter::PacketXdp, Tally::Packets, "xdp"),
     (Counter::PacketTcDirect, Tally::Packets, "tc_direct"),
     (Counter::PacketTc, Tally::Packets, "tc"),
@@ -60,6 +60,7 @@ pub const COUNTERS: [(Counter, Tally, &str); 23] = [
     (Counter::RefusedPort, Tally::Drops, "closed_port"),
     (Counter::ResetStray, Tally::Drops, "unknown_connection"),
     (Counter::DropOrphanReply, Tally::Drops, "orphaned_reply"),
+    (Counter::DropOpeningRace, Tally::Drops, "opening_race"),
     (Counter::DropNoRoom, Tally::Drops, "no_room"),
     (
         Counter::EvictedWaiting,

@@ -31,6 +31,10 @@ pub enum Outcome {
     Drop,
     /// Answer it with a reset, or with "port unreachable".
     Refuse,
+    /// It is a segment of a connection that has no flow here.
+    Stray,
+    /// The node has sent it to a ClusterIP by another way than the host link.
+    Misrouted,
     /// It has no flow, and may open one.
     Select,
     /// It has a flow, which may need another backend.

@@ -12,7 +12,7 @@ use lb_common::{
 
 use super::header::Header;
 use crate::{
-    maps::declared::{self, Ip},
+    maps::declared::{self, Ip, ScratchUser},
     packet::access::FibQuery,
 };
 
@@ -138,8 +138,13 @@ pub struct Sweep {
 impl<A: Ip> Workspace<A> {
     #[inline(always)]
     pub fn get() -> Option<&'static mut Self> {
+        Self::of(ScratchUser::Packets)
+    }
+
+    #[inline(always)]
+    pub fn of(user: ScratchUser) -> Option<&'static mut Self> {
         // SAFETY: every field is plain data, or an enum or boolean that is valid as zero and is
         // written before it is read.
-        unsafe { declared::scratch() }
+        unsafe { declared::scratch(user) }
     }
 }

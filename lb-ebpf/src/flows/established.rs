@@ -24,12 +24,6 @@ use crate::{
 #[unsafe(no_mangle)]
 static HAS_RECENT: Global<u8> = Global::new(0);
 
-/// Whether a flow may be in any hash map but the current one.
-#[inline(always)]
-pub fn has_older_maps<A: Ip>() -> bool {
-    A::flows().get(PREVIOUS).is_some() || (HAS_RECENT.load() != 0 && recent::<A>().is_some())
-}
-
 #[inline(always)]
 fn recent<A: Ip>() -> Option<&'static impl Table<FlowKey<A>, Flow<A>>> {
     A::recent().get(PREVIOUS)

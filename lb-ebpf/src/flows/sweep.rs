@@ -9,7 +9,7 @@ use super::{table, young};
 use crate::{
     context::scratch::Workspace,
     maps::{
-        declared::Ip,
+        declared::{Ip, ScratchUser},
         helpers::{LoopBody, now, repeat},
     },
 };
@@ -17,7 +17,7 @@ use crate::{
 /// Returns how many unfinished flows are left in the slots.
 #[inline(always)]
 pub fn run<A: Ip>(request: SweepRequest) -> u32 {
-    let Some(Workspace { scratch, .. }) = Workspace::<A>::get() else {
+    let Some(Workspace { scratch, .. }) = Workspace::<A>::of(ScratchUser::Sweep) else {
         return 0;
     };
     let sweep = &mut scratch.sweep;
@@ -31,7 +31,7 @@ struct Slot<A>(PhantomData<A>);
 impl<A: Ip> LoopBody for Slot<A> {
     #[inline(always)]
     fn run(round: u32) -> bool {
-        let Some(Workspace { scratch, .. }) = Workspace::<A>::get() else {
+        let Some(Workspace { scratch, .. }) = Workspace::<A>::of(ScratchUser::Sweep) else {
             return true;
         };
         let (request, now) = (scratch.sweep.request, scratch.sweep.now);

@@ -31,13 +31,18 @@ pub fn set_reply_key<A: Ip>(key: &mut FlowKey<A>, sent: &Tuple<A>, protocol: u8,
 
 /// Copies the flow that has the key `key` in either direction, and sets `place`.
 ///
-/// A flow enters the hash map before it leaves the young table, so this order cannot miss it.
+/// A flow enters one table before it leaves the other, so a look at the young table before and after
+/// the hash map cannot miss it.
 /// `header` tells which of two flows with the same key the packet belongs to.
 #[inline(never)]
 pub fn find<A: Ip>(scratch: &mut Scratch<A>, header: &Header<A>) -> bool {
     scratch.place.is_contested = false;
     if !filter::admits(&scratch.key) {
         return false;
+    }
+    if scratch.settings.is_draining != 0 {
+        scratch.hint =
+            established::entry(&scratch.key).map_or(Hint::Absent, |entry| Hint::of(entry));
     }
     scratch.place.is_young = find_young(scratch);
     scratch.place.is_contested = scratch.hint == Hint::Contested && scratch.place.is_young;
@@ -48,15 +53,22 @@ pub fn find<A: Ip>(scratch: &mut Scratch<A>, header: &Header<A>) -> bool {
     if !scratch.place.is_young {
         // The fast path has just looked, and a SYN has no flow that could have moved since.
         let is_new = scratch.hint == Hint::Absent && header.is_bare_syn();
-        if (is_new && !established::has_older_maps::<A>()) || !established::read(scratch) {
+        if is_new {
             return false;
+        }
+        if !established::read(scratch) {
+            // Only a TCP flow moves back, when it closes.
+            if !(header.is_tcp() && find_young(scratch)) {
+                return false;
+            }
+            scratch.place.is_young = true;
         }
     }
     copy(&mut scratch.before, &scratch.flow.state);
     true
 }
 
-#[inline(always)]
+#[inline(never)]
 fn find_young<A: Ip>(scratch: &mut Scratch<A>) -> bool {
     let is_request = filter::admits_request(&scratch.key) && young::find_request(scratch);
     scratch.place.is_reply = !is_request;
@@ -108,7 +120,10 @@ pub fn update<A: Ip>(scratch: &mut Scratch<A>, now: Ticks) {
 #[inline(never)]
 pub fn promote<A: Ip>(scratch: &mut Scratch<A>) -> bool {
     if !established::insert(scratch) {
-        count(Counter::FlowTableFull);
+        // If the key is there, another CPU is promoting the same flow.
+        if established::entry(&scratch.key).is_none() {
+            count(Counter::FlowTableFull);
+        }
         return false;
     }
     if young::remove::<A>(scratch.place.slot, scratch.place.tag) {
@@ -150,15 +165,21 @@ pub fn remove<A: Ip>(scratch: &mut Scratch<A>) {
 /// Keeps an established flow while a new one with the same request key shakes hands, and sends its
 /// requests down the slow path meanwhile. False if there is no room for both.
 #[inline(never)]
-pub fn contest<A: Ip>(scratch: &mut Scratch<A>, key: &FlowKey<A>, epoch: u32) -> bool {
+pub fn contest<A: Ip>(scratch: &mut Scratch<A>) -> bool {
     if scratch.place.is_young && !promote(scratch) {
         return false;
     }
     scratch.place.is_contested = true;
-    established::entry(key)
+    mark_contested(scratch)
+}
+
+#[inline(never)]
+fn mark_contested<A: Ip>(scratch: &mut Scratch<A>) -> bool {
+    established::set_key(&mut scratch.key, &scratch.flow, false);
+    established::entry(&scratch.key)
         .map(|entry| {
             entry.set(FlowFlags::CONTESTED, true);
-            entry.checked = epoch.wrapping_sub(1);
+            entry.checked = entry.checked.wrapping_sub(1);
         })
         .is_some()
 }
@@ -170,7 +191,17 @@ pub fn open<A: Ip>(scratch: &mut Scratch<A>) -> Result<(), Counter> {
     filter::mark(&scratch.flow);
     insert_young(scratch)?;
     scratch.place.is_reply = false;
-    if scratch.settings.opens_in_hash != 0 && !scratch.place.is_contested {
+    if young::has_twin(scratch) {
+        young::remove::<A>(scratch.place.slot, scratch.place.tag);
+        // The twin may have given way too, and then the client must send again.
+        return young::find_request(scratch)
+            .then_some(())
+            .ok_or(Counter::DropOpeningRace);
+    }
+    if scratch.place.is_contested {
+        // A request on another CPU clears the mark if it finds no young flow, as there was none.
+        mark_contested(scratch);
+    } else if scratch.settings.opens_in_hash != 0 {
         promote(scratch);
     }
     Ok(())

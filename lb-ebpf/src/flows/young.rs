@@ -9,7 +9,10 @@ use lb_common::{
     young::{self, Name, Tag, WAYS},
 };
 
-use super::replies::{self, YOUNG_BUCKETS};
+use super::{
+    established,
+    replies::{self, YOUNG_BUCKETS},
+};
 use crate::{
     context::scratch::{Opening, Place, Scratch},
     maps::{
@@ -259,6 +262,25 @@ pub fn publish<A: Ip>(scratch: &mut Scratch<A>, now: Ticks) {
     } else {
         claimed.vacated()
     };
-    fence();
-    store(word, scratch.place.tag.bits);
+    // Nobody else writes a claimed tag. The swap is for its barrier, which `has_twin` relies on.
+    compare_and_swap(word, claimed.bits, scratch.place.tag.bits);
+}
+
+/// Whether another CPU has opened the same flow as the one that was just published.
+#[inline(never)]
+pub fn has_twin<A: Ip>(scratch: &mut Scratch<A>) -> bool {
+    let number = scratch.place.slot / WAYS as u32;
+    let Some(bucket) = A::young().find(&number) else {
+        return false;
+    };
+    let Opening {
+        name, rival_slot, ..
+    } = &mut scratch.opening;
+    *rival_slot = scratch.place.slot;
+    if !find_other_slot(&bucket.tags, number, *name, rival_slot) {
+        return false;
+    }
+    let rival = &bucket.records[load(rival_slot) as usize % WAYS];
+    established::set_key(&mut scratch.key, &scratch.flow, false);
+    is_request(rival, &scratch.key)
 }

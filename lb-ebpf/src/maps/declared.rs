@@ -118,17 +118,25 @@ pub fn is_source_admitted(frontend: &FrontendKey, source: &Address) -> bool {
     SOURCES.get(&key.0).is_some()
 }
 
-/// This CPU's working memory. TC and XDP run with soft interrupts off, so nothing else on the CPU
-/// can use it meanwhile. The socket hooks must not use it.
+/// Who uses an element of `lb_scratch`.
+#[derive(Clone, Copy)]
+pub enum ScratchUser {
+    /// TC and XDP run with soft interrupts off, so one packet never interrupts another.
+    Packets,
+    /// On Linux 6.1, packets do interrupt a program that the agent runs.
+    Sweep,
+}
+
+/// This CPU's working memory. The socket hooks must not use it.
 ///
 /// # Safety
 ///
 /// A `T` must be valid when it is all zeros, and hold no padding that is read.
 #[inline(always)]
-pub unsafe fn scratch<T>() -> Option<&'static mut T> {
+pub unsafe fn scratch<T>(user: ScratchUser) -> Option<&'static mut T> {
     const { assert!(size_of::<T>() <= size_of::<ScratchMemory>() && align_of::<T>() <= 8) };
     // SAFETY: the size and the alignment fit, and the caller vouches for the contents.
     SCRATCH
-        .get_ptr_mut(0)
+        .get_ptr_mut(user as u32)
         .map(|memory| unsafe { &mut *memory.cast() })
 }

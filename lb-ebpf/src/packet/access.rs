@@ -145,6 +145,12 @@ pub trait Packet {
         Verdict::Drop
     }
 
+    /// Addresses the frame to `hop`, and makes that device receive it.
+    #[inline(always)]
+    fn inject(&self, _hop: &NextHop) -> Verdict {
+        Verdict::Drop
+    }
+
     /// Cuts or pads the packet to `length`.
     #[inline(always)]
     fn resize(&self, _length: u32) -> Option<()> {

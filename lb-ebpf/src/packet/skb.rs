@@ -81,6 +81,14 @@ impl<const HOOK: u8, const IP_HEADER: u32> Skb<HOOK, IP_HEADER> {
         Verdict::Redirect
     }
 
+    #[inline(always)]
+    fn redirect_to(&self, hop: &NextHop, flags: u32) -> Verdict {
+        let addressed = self
+            .add_link_header()
+            .and_then(|()| self.store(0, &Macs::of(hop)));
+        addressed.map_or(Verdict::Drop, |()| self.redirect(hop.ifindex, flags))
+    }
+
     /// A redirect needs an Ethernet header. The kernel removes it for a device that has none.
     #[inline(always)]
     fn add_link_header(&self) -> Option<()> {
@@ -183,14 +191,12 @@ impl<const HOOK: u8, const IP_HEADER: u32> Packet for Skb<HOOK, IP_HEADER> {
 
     #[inline(always)]
     fn send(&self, hop: &NextHop) -> Verdict {
-        if self
-            .add_link_header()
-            .and_then(|()| self.store(0, &Macs::of(hop)))
-            .is_none()
-        {
-            return Verdict::Drop;
-        }
-        self.redirect(hop.ifindex, 0)
+        self.redirect_to(hop, 0)
+    }
+
+    #[inline(always)]
+    fn inject(&self, hop: &NextHop) -> Verdict {
+        self.redirect_to(hop, BPF_F_INGRESS)
     }
 
     #[inline(always)]

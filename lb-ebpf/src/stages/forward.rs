@@ -1,7 +1,7 @@
 //! Translates a packet and sends it on its way: into the stack, or past it.
 
 use bytemuck::Zeroable;
-use lb_common::{Counter, Flow, FlowFlags, HOST_LINK_MAC, Hook, NextHop};
+use lb_common::{Counter, Flow, FlowFlags, HOST_LINK_MAC, Hook, NextHop, Settings};
 
 use super::{nat, report, route};
 use crate::{
@@ -38,11 +38,7 @@ pub fn prepare<P: Packet, A: Ip>(context: &PacketContext<P, A>, scratch: &mut Sc
         return true;
     }
     if entry.is(FlowFlags::HOST | FlowFlags::REPLY) {
-        entry.next_hop = NextHop {
-            ifindex: scratch.settings.host_ifindex,
-            destination_mac: HOST_LINK_MAC,
-            source_mac: HOST_LINK_MAC,
-        };
+        entry.next_hop = host_link(&scratch.settings);
         return true;
     }
     if !route::look_up(context, scratch, packet.ifindex(), is_reply) {
@@ -56,6 +52,20 @@ pub fn prepare<P: Packet, A: Ip>(context: &PacketContext<P, A>, scratch: &mut Sc
     entry.set(FlowFlags::UNRESOLVED, is_left_to_kernel);
     entry.set(FlowFlags::XDP_TARGET, device.xdp != 0);
     true
+}
+
+#[inline(always)]
+fn host_link(settings: &Settings) -> NextHop {
+    NextHop {
+        ifindex: settings.host_ifindex,
+        destination_mac: HOST_LINK_MAC,
+        source_mac: HOST_LINK_MAC,
+    }
+}
+
+#[inline(never)]
+pub fn to_host_link<P: Packet, A: Ip>(packet: &P, scratch: &Scratch<A>) -> Verdict {
+    packet.inject(&host_link(&scratch.settings))
 }
 
 /// Translates a TCP or UDP packet by an entry of its flow, and sends it.

@@ -68,6 +68,9 @@ pub fn stray<P: Packet, A: Ip>(context: &PacketContext<P, A>, scratch: &mut Scra
     if P::HOOK == Hook::EGRESS {
         return Outcome::Refuse;
     }
+    if is_for_another_host(packet) {
+        return Outcome::Pass;
+    }
     match INTERFACES.find(&packet.ifindex()).map(|device| device.role) {
         // The node's own packets have been through conntrack already.
         Some(Role::HOST) => return Outcome::Refuse,
@@ -78,6 +81,16 @@ pub fn stray<P: Packet, A: Ip>(context: &PacketContext<P, A>, scratch: &mut Scra
     Outcome::Pass
 }
 
+/// Such a frame, flooded or seen in promiscuous mode, is the stack's to discard or to bridge.
+#[inline(never)]
+fn is_for_another_host<P: Packet>(packet: &P) -> bool {
+    INTERFACES.find(&packet.ifindex()).is_some_and(|device| {
+        device.role == Role::UPLINK
+            && packet.macs().is_some()
+            && !packet.is_addressed_to(&device.mac)
+    })
+}
+
 /// Turns the packet into its refusal, and sends that back the way the packet came.
 #[inline(never)]
 pub fn answer<P: Packet, A: Ip>(
@@ -85,13 +98,7 @@ pub fn answer<P: Packet, A: Ip>(
     scratch: &mut Scratch<A>,
 ) -> Verdict {
     let (packet, header) = (context.packet, context.header);
-    // A frame for another host, seen in promiscuous mode or flooded, is the stack's to discard.
-    if P::HOOK == Hook::INGRESS
-        && let Some(device) = INTERFACES.find(&packet.ifindex())
-        && device.role == Role::UPLINK
-        && packet.macs().is_some()
-        && !packet.is_addressed_to(&device.mac)
-    {
+    if P::HOOK == Hook::INGRESS && is_for_another_host(packet) {
         return Verdict::Pass;
     }
     report::packet(scratch.selection.decision, &header.key);

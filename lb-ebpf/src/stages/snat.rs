@@ -6,9 +6,9 @@
 //! apart, so a datagram that could ever share a reply tuple with a Service flow reserves that tuple,
 //! with a flow that changes nothing.
 
-use lb_common::{Counter, FlowFlags, FlowKey, Hook};
+use lb_common::{ClusterIp, Counter, FlowFlags, FlowKey, Hook};
 
-use super::{select::find_frontend, track::prepare_flow};
+use super::{choose, select::find_frontend, track::prepare_flow};
 use crate::{
     context::{
         header::destination,
@@ -32,6 +32,9 @@ pub fn prepare<P: Packet, A: Ip>(
 ) -> Outcome {
     let key = &context.header.key;
     let is_forwarded = P::HOOK == Hook::EGRESS && !is_from_node(key);
+    if P::HOOK == Hook::EGRESS && !is_forwarded && !context.header.is_tcp() && is_misrouted(key) {
+        return Outcome::Misrouted;
+    }
     // The replies to a forwarded packet leave the node again, and the others end or start in it.
     let reply_hook = if is_forwarded {
         Hook::EGRESS
@@ -70,6 +73,12 @@ pub fn prepare<P: Packet, A: Ip>(
 #[inline(never)]
 fn is_from_node<A: Ip>(key: &FlowKey<A>) -> bool {
     ADDRESSES.find(&key.tuple.source.widen()).is_some()
+}
+
+/// A datagram can name its device, with `IP_UNICAST_IF` or `IP_PKTINFO`, where no socket hook sees it.
+#[inline(never)]
+fn is_misrouted<A: Ip>(key: &FlowKey<A>) -> bool {
+    choose::cluster_ip(&key.tuple.destination.widen()) == Some(&ClusterIp::ROUTED)
 }
 
 #[inline(never)]

@@ -50,7 +50,8 @@ fn act<P: Packet, A: Ip>(context: &PacketContext<P, A>, scratch: &mut Scratch<A>
     let is_service = flow.is(FlowFlags::SERVICE);
     match scratch.action {
         Action::Translate => {}
-        Action::Pass => return Outcome::Pass,
+        Action::Pass if scratch.place.is_reply => return Outcome::Pass,
+        Action::Pass => return Outcome::Stray,
         Action::Drop => return Outcome::Drop,
         Action::Answered if is_service => evidence::answered(flow, now),
         Action::AskedAgain if is_service => evidence::asked(flow, now),
@@ -63,7 +64,7 @@ fn act<P: Packet, A: Ip>(context: &PacketContext<P, A>, scratch: &mut Scratch<A>
         }
         Action::Contest if P::IS_XDP => return Outcome::Pass,
         Action::Contest => {
-            return if table::contest(scratch, &context.header.key, context.epoch) {
+            return if table::contest(scratch) {
                 Outcome::Select
             } else {
                 Outcome::Drop

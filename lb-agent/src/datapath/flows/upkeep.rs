@@ -24,6 +24,8 @@ use crate::datapath::{
 };
 
 const TICK: Duration = Duration::from_secs(1);
+/// A burst can fill a hash map within a tick, so their room is looked at this often in each.
+const LOOKS_A_TICK: u32 = 8;
 const CENSUS_INTERVAL: Duration = Duration::from_secs(30);
 
 /// What the thread has found.
@@ -93,7 +95,13 @@ pub fn spawn_upkeep(
     thread::Builder::new().name("flows".into()).spawn(move || {
         loop {
             upkeep.tick();
-            thread::sleep(TICK);
+            for _ in 0..LOOKS_A_TICK {
+                thread::sleep(TICK / LOOKS_A_TICK);
+                if upkeep.error.is_none() && upkeep.may_need_room() {
+                    // If this fails, so will the next tick, which reports it.
+                    let _ = upkeep.tend_hash_maps();
+                }
+            }
         }
     })?;
     Ok(())
@@ -130,25 +138,26 @@ impl Upkeep {
         [v4.established.managed(), v6.established.managed()]
     }
 
-    fn tend_hash_maps(&mut self) -> Result<()> {
-        let census_at = self.report.lock().census_at;
+    /// Whether a hash map that can grow may be half full.
+    fn may_need_room(&self) -> bool {
         let promoted = self.counters.total(Counter::Promoted);
         let added = 2 * promoted.saturating_sub(self.promoted) as usize;
-        let may_be_half_full = |(map, entries): (&ManagedMap, usize)| {
+        let mut maps = self.hash_maps().into_iter().zip(self.entries);
+        maps.any(|(map, entries)| {
             map.size() < map.limit && entries + added > map.size() as usize / 2
-        };
+        })
+    }
+
+    fn tend_hash_maps(&mut self) -> Result<()> {
+        let census_at = self.report.lock().census_at;
         let is_due = census_at.is_none_or(|at| at.elapsed() >= CENSUS_INTERVAL)
             || self.error.is_some()
-            || self
-                .hash_maps()
-                .into_iter()
-                .zip(self.entries)
-                .any(may_be_half_full);
+            || self.may_need_room();
         if !is_due {
             return Ok(());
         }
         let drained = self.drain();
-        self.promoted = promoted;
+        self.promoted = self.counters.total(Counter::Promoted);
         self.take_census()?;
         drained?;
         self.resize(census_at.is_none())

@@ -166,10 +166,12 @@ impl ManagedMap {
             }
         })?;
         result.with_context(|| format!("cannot copy the old entries of {}", self.spec.name))?;
+        // A program that missed an entry in the target just before its copy came is still looking.
+        reference.set_and_wait(PREVIOUS, &previous)?;
         let mut slots = self.write();
+        self.pins.remove(&self.previous_pin())?;
         slots.previous = None;
-        reference.set(PREVIOUS, None)?;
-        self.pins.remove(&self.previous_pin())
+        Ok(reference.set(PREVIOUS, None).map(drop)?)
     }
 }
 

@@ -72,7 +72,7 @@ impl Host {
         let is_wanted = self.is_enabled && !self.has_kube_proxy;
         let exists = topology.named(ROUTED_END).is_some();
         let result = if is_wanted || (exists && self.routes.has_routes()) {
-            host_link::configure(&self.netlink, topology, plan.smallest_mtu()).await
+            host_link::configure(&self.netlink, topology).await
         } else if exists {
             host_link::remove(&self.netlink, topology).await
         } else {
@@ -96,6 +96,7 @@ impl Host {
                     plan.primary[usize::from(v6)].filter(|_| sysctls::forwards(HOOKED_END, v6))
                 };
                 (path.ifindex, path.sources) = (index, [false, true].map(source));
+                path.mtu = plan.smallest_mtu();
                 "in their family, the node has no address or does not forward"
             }
         });

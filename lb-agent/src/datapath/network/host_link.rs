@@ -27,29 +27,31 @@ pub const ROUTED_END: &str = "holdfast0";
 pub const HOOKED_END: &str = "holdfast1";
 /// "HF" in ASCII.
 pub const TABLE: u32 = 0x4846;
+/// So that any reply fits. The routes limit what the node sends.
+const MTU: u32 = u16::MAX as u32;
 /// Ahead of the rules that CNIs and VPNs add.
 const PRIORITY: u32 = 8;
 /// Network managers remove routes and rules that they do not know, but spare the kernel's.
 pub const PROTOCOL: RouteProtocol = RouteProtocol::Kernel;
 
 /// Creates the link, or else corrects it. The kernel's events then bring `topology` up to date.
-pub async fn configure(netlink: &Handle, topology: &Topology, mtu: u32) -> Result<()> {
+pub async fn configure(netlink: &Handle, topology: &Topology) -> Result<()> {
     let end = |name| {
         LinkUnspec::new_with_name(name)
             .address(HOST_LINK_MAC.into())
-            .mtu(mtu)
+            .mtu(MTU)
             .arp(false)
     };
     if topology.named(ROUTED_END).is_none() {
         let peer = InfoData::Veth(InfoVeth::Peer(end(HOOKED_END).build()));
         let mut pair = LinkVeth::new(ROUTED_END, HOOKED_END).set_info_data(peer);
-        pair = pair.address(HOST_LINK_MAC.into()).mtu(mtu).arp(false);
+        pair = pair.address(HOST_LINK_MAC.into()).mtu(MTU).arp(false);
         let added = netlink.link().add(pair.build()).execute().await;
         return ignoring(libc::EEXIST, added).context("cannot create the veth pair");
     }
     for name in [ROUTED_END, HOOKED_END] {
         if let Some((index, link)) = topology.named(name)
-            && (link.is_up, link.mtu, link.mac) != (true, mtu, HOST_LINK_MAC)
+            && (link.is_up, link.mtu, link.mac) != (true, MTU, HOST_LINK_MAC)
         {
             // Without a link-local address it sends nothing of its own. This fails without IPv6.
             let no_address = vec![AfSpecInet6::AddrGenMode(In6AddrGenMode::None)];

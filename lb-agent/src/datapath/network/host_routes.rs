@@ -1,8 +1,9 @@
 //! The routes that lead ClusterIPs to the host link, and `lb_cluster_ips`, which tells the socket
 //! hooks to stand aside where there is one.
 //!
-//! A route is added before the hooks stand aside. It is removed only when no connection needs it,
-//! since a TCP connection outlives its Service.
+//! A route is added before the hooks stand aside. It stays while its address is a ClusterIP, even
+//! if the hooks take over again, since a connected UDP socket passes no hook. After that it stays while
+//! a connection needs it, since a TCP connection outlives its Service.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -16,7 +17,7 @@ use futures_util::TryStreamExt;
 use lb_common::{Address, ClusterIp};
 use rtnetlink::{
     Handle, RouteMessageBuilder,
-    packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteScope},
+    packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteMetric, RouteScope},
 };
 
 use super::{
@@ -37,6 +38,7 @@ const SETTLING_TIME: Duration = Duration::from_secs(5);
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct Path {
     pub ifindex: u32,
+    pub mtu: u32,
     /// The source address for IPv4 and for IPv6. Without one, that family stays on the hooks.
     pub sources: [Option<IpAddr>; 2],
 }
@@ -46,11 +48,11 @@ pub struct HostRoutes {
     map: Table<Address, u32>,
     /// What the map should hold.
     cluster_ips: BTreeMap<IpAddr, u32>,
-    /// The routes that the kernel has, each with its source address.
-    routes: BTreeMap<IpAddr, Option<IpAddr>>,
+    /// The routes that the kernel has, each with whether it follows `path`.
+    routes: BTreeMap<IpAddr, bool>,
     /// Addresses whose route or entry may have to change.
     pending: BTreeSet<IpAddr>,
-    /// Routes that no new connection uses, and since when.
+    /// The routes of addresses that are no longer ClusterIPs, and since when.
     unused: BTreeMap<IpAddr, Instant>,
     has_rule: [bool; 2],
     path: Path,
@@ -142,16 +144,21 @@ impl HostRoutes {
     async fn read_routes(&mut self) -> Result<()> {
         let mut routes = topology::routes(&self.netlink, TABLE);
         while let Some(route) = routes.try_next().await? {
-            let (mut destination, mut source) = (None, None);
+            let (mut destination, mut source, mut has_mtu) = (None, None, false);
             for attribute in &route.attributes {
                 match attribute {
                     RouteAttribute::Destination(address) => destination = ip_address(address),
                     RouteAttribute::PrefSource(address) => source = ip_address(address),
+                    RouteAttribute::Metrics(metrics) => {
+                        has_mtu = metrics.contains(&RouteMetric::Mtu(self.path.mtu))
+                    }
                     _ => {}
                 }
             }
-            self.routes
-                .extend(destination.map(|destination| (destination, source)));
+            if let Some(destination) = destination {
+                let has_source = source == self.path.sources[usize::from(destination.is_ipv6())];
+                self.routes.insert(destination, has_source && has_mtu);
+            }
         }
         Ok(())
     }
@@ -166,7 +173,7 @@ impl HostRoutes {
             _ => Ok(false),
         };
         let is_in_use = is_cluster_ip && matches!(routed, Ok(true));
-        if is_in_use || !self.routes.contains_key(&address) {
+        if is_cluster_ip || !self.routes.contains_key(&address) {
             self.unused.remove(&address);
         } else {
             self.unused.entry(address).or_insert_with(Instant::now);
@@ -188,16 +195,18 @@ impl HostRoutes {
             host_link::add_rule(&self.netlink, address).await?;
             *has_rule = true;
         }
-        if self.routes.get(&address) != Some(&Some(source)) {
-            let route = route_to(address)?
+        if self.routes.get(&address) != Some(&true) {
+            let mut route = route_to(address)?
                 .pref_source(source)?
                 .output_interface(self.path.ifindex);
+            let mtu = RouteAttribute::Metrics(vec![RouteMetric::Mtu(self.path.mtu)]);
+            route.get_mut().attributes.push(mtu);
             let added = self.netlink.route().add(route.build()).replace().execute();
             added
                 .await
                 .map_err(io_error)
                 .context("cannot add a route")?;
-            self.routes.insert(address, Some(source));
+            self.routes.insert(address, true);
         }
         Ok(())
     }

@@ -31,6 +31,7 @@ const ETHERNET_TUNNELS: [&str; 6] = [
 const POD_LINKS: [&str; 3] = ["veth", "netkit", "tun"];
 const ETHERNET_MTU: u32 = 1500;
 const IPV6_MINIMUM_MTU: u32 = 1280;
+const LARGEST_ROUTE_MTU: u32 = 65_520;
 
 #[derive(Debug, Default)]
 pub struct Plan {
@@ -53,13 +54,13 @@ pub struct Device {
 }
 
 impl Plan {
-    /// The host link takes this MTU, as nothing would fragment its packets or complain of them.
+    /// The routes to the host link take this MTU, as nothing would fragment their packets or complain of them.
     pub fn smallest_mtu(&self) -> u32 {
         let devices = self.devices.values().map(|device| &device.interface);
         let others = devices.filter(|interface| interface.role != Role::HOST);
         let smallest = others.map(|interface| interface.mtu).min();
         smallest.map_or(ETHERNET_MTU, |mtu| {
-            mtu.clamp(IPV6_MINIMUM_MTU, u16::MAX.into())
+            mtu.clamp(IPV6_MINIMUM_MTU, LARGEST_ROUTE_MTU)
         })
     }
 }

@@ -8,6 +8,8 @@
 //! connections each that fill their tables.
 
 use std::io::Read;
+use std::thread;
+use std::time::Duration;
 
 use lb_tests::Family::V4;
 use lb_tests::Protocol::Tcp;
@@ -87,9 +89,10 @@ pub fn run(options: &Options) -> Vec<Figure> {
 impl<'a> Contender<'a> {
     fn new(lab: &Lab, node: &'a Node, node_port: u16, sinks: &[Hook], options: &Options) -> Self {
         let mut lane = Lane::open(lab, node, sinks, options);
-        eventually("the NodePort answers", SETTLE, || {
-            lab.outside().ask(Tcp, node.port(V4, node_port))
-        });
+        // This also tells the node its neighbours' MAC addresses. A reset leaves nothing to follow.
+        let dial = lab.outside().dial(Tcp, node.port(V4, node_port));
+        eventually("the NodePort answers", SETTLE, || dial.connect()).reset();
+        thread::sleep(Duration::from_millis(100));
         lane.expect(([0; 4], 0).into());
         Self {
             node,

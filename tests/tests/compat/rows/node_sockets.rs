@@ -1,7 +1,12 @@
 //! The node's own sockets, and the node's own firewall.
 
+use std::io::{IoSlice, Read};
+use std::os::fd::AsRawFd;
+
 use lb_tests::Protocol::Udp;
 use lb_tests::{Failure, Family};
+use nix::net::if_::if_nametoindex;
+use nix::sys::socket::{ControlMessage, MsgFlags, SockaddrStorage, sendmsg};
 use socket2::{Domain, Type};
 
 use super::NOBODY;
@@ -14,6 +19,7 @@ pub const ROWS: &[Row] = &[
     row!(one_port_of_the_node_reaches_one_backend_through_two_cluster_ips),
     row!(a_socket_bound_to_the_nodes_address_is_answered),
     row!(a_socket_bound_to_the_uplink_is_answered),
+    row!(a_datagram_that_names_the_uplink_is_answered),
     row!(a_connected_udp_socket_of_the_node_moves_with_its_cluster_ips_backend),
     row!(a_connected_udp_socket_of_the_node_leaves_a_node_ports_backend_that_goes)
         .differs("the socket is destroyed: it reports ECONNABORTED once and must connect again"),
@@ -55,6 +61,37 @@ fn a_socket_bound_to_the_uplink_is_answered(w: &World) {
     }
 }
 
+/// As systemd-resolved sends them.
+fn a_datagram_that_names_the_uplink_is_answered(w: &World) {
+    let service = w.service("by-device");
+    w.publish_for_node(&service, [w.there()]);
+    let socket = w.here().socket(Domain::IPV4, Type::DGRAM, None).unwrap();
+    socket.set_read_timeout(Some(lb_tests::SETTLE)).unwrap();
+    let device = libc::in_pktinfo {
+        ipi_ifindex: w
+            .here()
+            .enter(|| if_nametoindex("eth0"))
+            .unwrap()
+            .cast_signed(),
+        ipi_spec_dst: libc::in_addr { s_addr: 0 },
+        ipi_addr: libc::in_addr { s_addr: 0 },
+    };
+    let to = SockaddrStorage::from(service.cluster_ip(Family::V4, PORT));
+    let (payload, control) = (
+        [IoSlice::new(b"ping")],
+        [ControlMessage::Ipv4PacketInfo(&device)],
+    );
+    sendmsg(
+        socket.as_raw_fd(),
+        &payload,
+        &control,
+        MsgFlags::empty(),
+        Some(&to),
+    )
+    .unwrap();
+    assert_eq!((&socket).read(&mut [0; 16]).unwrap(), 4);
+}
+
 fn a_connected_udp_socket_of_the_node_moves_with_its_cluster_ips_backend(w: &World) {
     let service = w.service("node-resolver");
     w.publish_for_node(&service, [&w.remote]);
@@ -86,7 +123,12 @@ fn a_connected_udp_socket_of_the_node_leaves_a_node_ports_backend_that_goes(w: &
 }
 
 fn the_node_sends_and_receives_more_than_fits_a_packet(w: &World) {
-    for backend in [w.local.endpoint(), w.remote.endpoint(), w.here().endpoint()] {
+    for backend in [
+        w.local.endpoint(),
+        w.remote.endpoint(),
+        w.here().endpoint(),
+        w.there().endpoint(),
+    ] {
         let service = w.service("node-bulk");
         w.publish_for_node(&service, [backend]);
         for open in w.call(w.here(), cluster_ip(&service)).open() {

@@ -16,7 +16,10 @@ use super::rig::{Hooks, Rig};
 use super::wire::{ACK, FIN, Packet};
 use super::{Case, cases};
 
-pub const WITH_TWO_BUCKETS: &[Case] = cases![no_flow_crosses_and_no_established_one_is_lost];
+pub const WITH_TWO_BUCKETS: &[Case] = cases![
+    no_flow_crosses_and_no_established_one_is_lost,
+    one_flow_is_never_opened_twice
+];
 
 const MOST_ROUNDS: u16 = 20_000;
 const LONGEST_RUN: Duration = Duration::from_secs(4);
@@ -110,6 +113,49 @@ impl Race<'_> {
         let [sent, received] = [arrived, sent].map(|fin| fin.answer().with_flags(FIN | ACK));
         self.at.pod_out.translates(&sent, &received);
     }
+}
+
+/// Two threads that share a UDP socket send its first datagrams at once.
+fn one_flow_is_never_opened_twice(rig: &Rig, at: &Hooks, family: Family) {
+    const ROUNDS: u16 = 3000;
+    let (first, gate) = (
+        rig.pod_calls(&rig.web, Protocol::Udp, family),
+        &StartingGate::default(),
+    );
+    let sources = &Mutex::new([None; 2]);
+    let run = |core: usize| {
+        pin_to_core(core);
+        let mut twins = 0;
+        for round in 0..ROUNDS {
+            let bytes = first
+                .edit(|packet| packet.from.set_port(2000 + round))
+                .bytes();
+            gate.wait();
+            let left = at.pod_in.run_bytes(&bytes);
+            sources.lock().unwrap()[core] =
+                (left.verdict == Verdict::Pass).then(|| left.addresses().0);
+            gate.wait();
+            // Each source that a datagram left with is answered, and only one flow may take that.
+            let [ours, theirs] = *sources.lock().unwrap();
+            if let (0, Some(ours), Some(theirs)) = (core, ours, theirs)
+                && ours != theirs
+            {
+                let is_flow = |source| {
+                    let reply = first
+                        .with_source(source)
+                        .with_destination(rig.backend(family))
+                        .answer();
+                    at.pod_out.run(&reply).addresses().0 == first.to
+                };
+                twins += usize::from(is_flow(ours) && is_flow(theirs));
+            }
+        }
+        twins
+    };
+    thread::scope(|scope| {
+        scope.spawn(|| run(1));
+        assert_eq!(scope.spawn(|| run(0)).join().unwrap(), 0);
+    });
 }
 
 fn pin_to_core(nth: usize) {
