@@ -212,7 +212,8 @@ pub fn victim(
         let gain = score.wrapping_sub(least);
         least = least.wrapping_add(gain & opaque((gain.cast_signed() >> 63).cast_unsigned()));
     }
-    (least >> (TIME_BITS + 3) == 0).then_some((least ^ turn) as usize % WAYS)
+    // Linux 6.1 loses the bounds of a value in an exclusive or, so that must come before the mask.
+    (least >> (TIME_BITS + 3) == 0).then_some(opaque(least ^ turn) as usize % WAYS)
 }
 
 #[cfg(test)]

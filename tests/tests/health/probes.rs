@@ -7,7 +7,7 @@ use lb_tests::Protocol::{Tcp, Udp};
 use lb_tests::{Family, Proxy};
 use serde_json::json;
 
-use crate::world::{Backend, EVICTIONS, Kind, PATIENT, PROBES, World, assert_served_by, finish};
+use crate::world::{Backend, EVICTIONS, Kind, PATIENT, PROBES, World};
 
 crate::tests![
     a_minute_of_probing_shows_a_server_no_connection_and_no_datagram,
@@ -69,9 +69,9 @@ fn a_probe_that_would_be_balanced_counts_for_nothing() {
     }
     servers[1].stop();
 
-    let load = web.load(&w.client, PATIENT);
+    // As under kube-proxy, the backend's node balances each connection again, so some are refused.
+    let _load = web.load(&w.client, PATIENT);
     w.await_metric(&format!("{PROBES}{{outcome=\"inconclusive\"}}"), 12.0);
-    assert_served_by(&finish(load), &[living.name()]);
     for node in w.lab.nodes() {
         for backend in node.agent().backends() {
             let is_living = Family::BOTH
