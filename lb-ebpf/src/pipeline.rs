@@ -123,6 +123,8 @@ fn fast_path<P: Packet, A: Ip>(packet: &P) -> Progress {
             if is_whole && !header.may_open_flow() && !may_be_stray(packet, &header) {
                 return NOT_OURS;
             }
+        } else if header.is_bare_syn() {
+            hint = Hint::Deferred;
         } else if let Some(entry) = table::established_entry(&header.key) {
             // The path of nearly every packet: one look-up, and one word noted for TCP.
             if is_whole && !header.has(SYN | FIN | RST) && entry.checked == epoch(&header) {

@@ -56,8 +56,10 @@ pub struct Scratch<A> {
 #[repr(u8)]
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Hint {
-    /// Nothing, or it did not look.
+    /// Nothing, or the packet is of a kind that it does not look up.
     Absent,
+    /// The packet is a SYN, and the look-up is left to the slow path.
+    Deferred,
     Present,
     Contested,
 }
@@ -93,6 +95,9 @@ pub struct Opening {
     pub tags: [Tag; WAYS],
     /// The slot of the flow that holds the reply key which was just tried.
     pub rival_slot: u32,
+    /// Where the index points to the flow that made way, if `has_victim`.
+    pub victim_position: u32,
+    pub has_victim: bool,
     pub source_port: SourcePort,
     pub has_reply_key: bool,
 }

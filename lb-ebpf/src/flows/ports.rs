@@ -64,18 +64,26 @@ impl<A: Ip> LoopBody for Attempt<A> {
             return false;
         }
         established::set_key(&mut scratch.key, &scratch.flow, true);
-        if !claim_key(scratch, rest_millis(round)) {
+        replies::prefetch_line(scratch);
+        // The claim is a barrier, so only a look before it overlaps with the index's cache miss.
+        if is_held(scratch) || !claim_key(scratch, rest_millis(round)) {
             return false;
         }
-        // A flow enters a hash map before it leaves the index, so this order cannot miss it.
-        let is_moving_back = scratch.opening.source_port == SourcePort::Required;
-        if !is_moving_back && established::entry(&scratch.key).is_some() {
+        // A flow enters a hash map before it leaves the index, so this look cannot miss it.
+        if is_held(scratch) {
             replies::remove::<A>(scratch.flow.reply_position);
             return false;
         }
         scratch.opening.has_reply_key = true;
         true
     }
+}
+
+/// Whether another flow has the reply key in a hash map. One that moves back from there has its own.
+#[inline(always)]
+fn is_held<A: Ip>(scratch: &Scratch<A>) -> bool {
+    scratch.opening.source_port != SourcePort::Required
+        && established::entry(&scratch.key).is_some()
 }
 
 #[inline(always)]

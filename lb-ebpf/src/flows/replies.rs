@@ -12,7 +12,7 @@ use crate::{
     context::scratch::Scratch,
     maps::{
         declared::Ip,
-        memory::{compare_and_swap, load, store},
+        memory::{compare_and_swap, load, prefetch, store},
         table::Find,
     },
 };
@@ -62,6 +62,14 @@ pub fn find<A: Ip>(scratch: &mut Scratch<A>) -> bool {
     A::replies()
         .find(&number)
         .is_some_and(|line| scan(line, fingerprint, 0, &mut scratch.place.slot))
+}
+
+#[inline(never)]
+pub fn prefetch_line<A: Ip>(scratch: &Scratch<A>) {
+    let (number, _) = locate(scratch.settings.secret, &scratch.key);
+    if let Some(line) = A::replies().find(&number) {
+        prefetch(&line[0]);
+    }
 }
 
 /// Points the reply key `key` to `place.slot`, and sets `flow.reply_position`.

@@ -40,7 +40,8 @@ pub fn find<A: Ip>(scratch: &mut Scratch<A>, header: &Header<A>) -> bool {
     if !filter::admits(&scratch.key) {
         return false;
     }
-    if scratch.settings.is_draining != 0 {
+    if scratch.hint == Hint::Deferred || scratch.settings.is_draining != 0 {
+        young::prefetch_bucket(scratch);
         scratch.hint =
             established::entry(&scratch.key).map_or(Hint::Absent, |entry| Hint::of(entry));
     }
@@ -51,7 +52,7 @@ pub fn find<A: Ip>(scratch: &mut Scratch<A>, header: &Header<A>) -> bool {
             header.is_bare_syn() || scratch.flow.state.is_completed_by(&header.event(false));
     }
     if !scratch.place.is_young {
-        // The fast path has just looked, and a SYN has no flow that could have moved since.
+        // The hash map has just been searched, and a SYN has no flow that could have moved since.
         let is_new = scratch.hint == Hint::Absent && header.is_bare_syn();
         if is_new {
             return false;

@@ -17,7 +17,7 @@ use crate::{
     context::scratch::{Opening, Place, Scratch},
     maps::{
         declared::{Ip, count},
-        memory::{compare_and_swap, copy, fence, load, opaque, store},
+        memory::{compare_and_swap, copy, fence, load, opaque, prefetch, store},
         table::Find,
     },
 };
@@ -45,6 +45,13 @@ fn locate<A: Ip>(scratch: &mut Scratch<A>) -> u32 {
     let (client, hash) = hash::flow_key(scratch.settings.secret, &scratch.key);
     scratch.opening.name = Name::new(client, hash);
     hash::scale(hash as u32, YOUNG_BUCKETS.load())
+}
+
+#[inline(never)]
+pub fn prefetch_bucket<A: Ip>(scratch: &mut Scratch<A>) {
+    if let Some(bucket) = A::young().find(&locate(scratch)) {
+        prefetch(&bucket.tags[0].bits);
+    }
 }
 
 /// Copies the flow whose requests have the key `key`.
@@ -239,12 +246,12 @@ fn evict<A: Ip>(scratch: &mut Scratch<A>, now: Ticks) -> bool {
         return false;
     }
     scratch.place.tag = tag.claimed();
-    if tag.is_published() {
-        replies::remove::<A>(load(&record.reply_position));
-        if tag.is_waiting(now) {
-            count(Counter::EvictedWaiting);
-        }
+    if tag.is_published() && tag.is_waiting(now) {
+        count(Counter::EvictedWaiting);
     }
+    // Its entry in the index is removed last, so that nothing waits for these two cache misses.
+    scratch.opening.has_victim = tag.is_published();
+    scratch.opening.victim_position = load(&record.reply_position);
     true
 }
 
@@ -264,6 +271,9 @@ pub fn publish<A: Ip>(scratch: &mut Scratch<A>, now: Ticks) {
     };
     // Nobody else writes a claimed tag. The swap is for its barrier, which `has_twin` relies on.
     compare_and_swap(word, claimed.bits, scratch.place.tag.bits);
+    if scratch.opening.has_victim {
+        replies::remove::<A>(scratch.opening.victim_position);
+    }
 }
 
 /// Whether another CPU has opened the same flow as the one that was just published.

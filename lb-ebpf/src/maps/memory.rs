@@ -29,6 +29,13 @@ pub fn load<T: Word>(word: &T) -> T {
     unsafe { core::ptr::read_volatile(word) }
 }
 
+/// Starts to bring a word into the cache. BPF has no instruction for that, but the processor runs on
+/// past a load whose result nothing uses, so that this miss overlaps with the next.
+#[inline(always)]
+pub fn prefetch<T: Word>(word: &T) {
+    load(word);
+}
+
 #[inline(always)]
 pub fn store<T: Word>(word: &mut T, value: T) {
     // SAFETY: a reference is valid and aligned.
