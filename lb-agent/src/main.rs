@@ -1,7 +1,8 @@
 //! Holdfast's node agent.
 //!
 //! Data flows one way, `source → model → routing → datapath`. Health is a second input to routing,
-//! fed by probes and by the datapath. [`agent`] owns the state and joins them.
+//! fed by probes and by the datapath. [`reconciler`] joins them and makes every decision, and
+//! [`agent`] is the shell of I/O around it.
 
 mod agent;
 mod cli;
@@ -9,6 +10,8 @@ mod datapath;
 mod doctor;
 mod health;
 mod model;
+mod problem;
+mod reconciler;
 mod routing;
 mod serve;
 mod source;

@@ -30,6 +30,7 @@ pub(crate) struct Settings {
 pub struct Builder {
     settings: Settings,
     source: Source,
+    apiserver_flags: Vec<&'static str>,
     proxy: Proxy,
     exceptions: BTreeMap<usize, Proxy>,
 }
@@ -74,6 +75,12 @@ impl Builder {
         Self { source, ..self }
     }
 
+    /// It overrides what the lab would pass.
+    pub fn apiserver_flag(mut self, flag: &'static str) -> Self {
+        self.apiserver_flags.push(flag);
+        self
+    }
+
     /// Builds the lab and waits until every proxy is ready.
     pub fn start(self) -> Lab {
         let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE).expect("read a limit");
@@ -100,7 +107,11 @@ impl Builder {
             Source::ApiServers(count) => {
                 let masters: Vec<&Host> =
                     nodes[..count.into()].iter().map(|node| &**node).collect();
-                Store::Api(ControlPlane::start(&masters, &fabric.router))
+                Store::Api(Box::new(ControlPlane::start(
+                    &masters,
+                    &fabric.router,
+                    &self.apiserver_flags,
+                )))
             }
         };
         let lab = Lab {
@@ -149,6 +160,7 @@ impl Lab {
                 offload: true,
             },
             source: Source::ApiServers(1),
+            apiserver_flags: Vec::new(),
             proxy: Proxy::holdfast(),
             exceptions: BTreeMap::new(),
         }
@@ -190,8 +202,12 @@ impl Lab {
 
     /// The process of the apiserver on a node.
     pub fn apiserver(&self, node: usize) -> &Daemon {
+        self.control_plane().apiserver(node)
+    }
+
+    pub fn control_plane(&self) -> &ControlPlane {
         match &self.store {
-            Store::Api(control_plane) => control_plane.apiserver(node),
+            Store::Api(control_plane) => control_plane,
             Store::Files(_) => panic!("this lab has no apiserver"),
         }
     }

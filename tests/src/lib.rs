@@ -42,7 +42,7 @@ mod traffic;
 mod wait;
 
 pub use agent::{Agent, BackendStatus};
-pub use cluster::{Endpoint, Object, Service, Slices, Source};
+pub use cluster::{ControlPlane, Endpoint, Object, Service, Slices, Source};
 pub use host::Host;
 pub use lab::{Builder, Lab};
 pub use network::{Addresses, Family, Shape};

@@ -34,6 +34,16 @@ groups:
             It serves the Services that it last saw and still evicts dead backends, but learns of no
             changes.
 
+      - alert: HoldfastSourceDeaf
+        expr: holdfast_source_staleness_seconds > 60 and holdfast_source_connected == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} reaches an apiserver, but hears of no changes."
+          description: >-
+            One of its watches is refused or frozen. `lb-agent status` on that node says why.
+
       - alert: HoldfastFailingOpen
         expr: holdfast_fail_open_frontends > 0
         for: 5m

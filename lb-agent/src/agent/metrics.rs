@@ -6,7 +6,7 @@ use lb_common::Usage;
 
 use super::Agent;
 use crate::{
-    datapath::{COUNTERS, Tally},
+    datapath::{COUNTERS, Tally, TcStatus, XdpStatus},
     health::{Cause, Mode, Moment, Outcome},
     serve::metrics::{encode_usage, set_total},
 };
@@ -15,7 +15,7 @@ impl Agent {
     pub(super) fn scrape(&mut self) -> String {
         let mut services = BTreeMap::<_, Usage>::new();
         self.datapath.usage().read(|frontend, share| {
-            let Some(service) = self.router.service_at(frontend) else {
+            let Some(service) = self.reconciler.router().service_at(frontend) else {
                 return false;
             };
             let total = services.entry(service.clone()).or_default();
@@ -42,6 +42,7 @@ impl Agent {
         metrics
             .source_staleness_seconds
             .set(status.source.seconds_since_contact.unwrap_or(uptime));
+        metrics.source_connected.set(source.is_connected.into());
         set_total(&metrics.source_errors, source.errors);
         set_total(&metrics.malformed_objects, source.malformed_objects);
 
@@ -52,11 +53,13 @@ impl Agent {
         metrics.conflicts.set(status.conflicts.len() as i64);
         metrics
             .overflowing_frontends
-            .set(self.overflows.len() as i64);
+            .set(self.reconciler.overflowing_frontends() as i64);
         metrics
             .fail_open_frontends
-            .set(self.failing_open.len() as i64);
-        metrics.silent_nodes.set(self.monitor.silent_nodes() as i64);
+            .set(self.reconciler.fail_open_frontends() as i64);
+        metrics
+            .silent_nodes
+            .set(self.reconciler.monitor().silent_nodes() as i64);
         for (state, count) in &status.backends {
             metrics.backends.with(state).set(*count as i64);
         }
@@ -95,8 +98,8 @@ impl Agent {
         ] {
             set_total(&metrics.repairs.with(kind), total);
         }
-        for mode in ["tcx", "clsact", "failed"] {
-            metrics.tc_interfaces.with(mode).set(
+        for mode in [TcStatus::Tcx, TcStatus::Clsact, TcStatus::Failed] {
+            metrics.tc_interfaces.with(mode.into()).set(
                 status
                     .interfaces
                     .iter()
@@ -104,8 +107,8 @@ impl Agent {
                     .count() as i64,
             );
         }
-        for mode in ["native", "generic", "failed"] {
-            metrics.xdp_interfaces.with(mode).set(
+        for mode in [XdpStatus::Native, XdpStatus::Generic, XdpStatus::Failed] {
+            metrics.xdp_interfaces.with(mode.into()).set(
                 status
                     .interfaces
                     .iter()

@@ -1,18 +1,14 @@
-//! The one task that owns the agent's state, and joins the other modules with channels.
+//! The shell around the reconciler: one task that waits for inputs and carries out effects.
 
 mod admin;
 mod allocator;
-mod health;
+mod effects;
 mod metrics;
-mod resume;
 mod saver;
 mod start;
-mod sync;
+mod trace;
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use tokio::{
@@ -21,58 +17,39 @@ use tokio::{
     time::sleep_until,
 };
 
-use self::saver::Saver;
 pub use self::start::{Config, Source, run};
+use self::{effects::Outputs, trace::Tracers};
 use crate::{
-    datapath::{Datapath, Network, Overflow, Repairs, Rings},
-    health::{Clock, Mode, Monitor, Probe, Settings, prober::Outcomes},
-    model::{Change, Cluster, Name, Node, SocketAddress},
-    routing::Router,
+    datapath::{Datapath, Network, Repairs, Rings},
+    health::{Clock, prober::Outcomes},
+    model::Change,
+    problem::Problem,
+    reconciler::Reconciler,
     serve::{
-        admin::{Filter, Request, Responder},
-        health::Readiness,
+        admin::{Request, Responder},
         metrics::Metrics,
-        node_ports::HealthCheckPorts,
     },
-    source::{SharedStatus, apiserver},
+    source::SharedStatus,
 };
 
 /// An audit reads every entry, so the more there are, the longer it waits.
 const MIN_AUDIT_GAP: Duration = Duration::from_millis(600);
 const AUDIT_GAP_PER_ENTRY: Duration = Duration::from_micros(120);
+/// Changes taken in one go, so that a Service with many is routed once, yet probes go on.
+const MAX_BATCH: usize = 256;
 
 struct Agent {
-    cluster: Cluster,
-    /// This node. Until its Node is known, only the name.
-    node: Node,
-    router: Router,
-    datapath: Datapath,
-    /// Counts the source's updates; see `State::revision`.
-    revision: u64,
-    /// Whether the source has been listed in full since the start.
-    is_listed: bool,
-    /// Whether `cluster` is whole: listed, or from a snapshot that the maps were not ahead of.
-    is_complete: bool,
-    overflows: BTreeMap<SocketAddress, (Name, Overflow)>,
-    failing_open: BTreeSet<SocketAddress>,
-
+    reconciler: Reconciler,
     clock: Clock,
-    monitor: Monitor,
-    health_settings: Settings,
-    configured_mode: Mode,
-    switched_mode: Option<Mode>,
-    probes: mpsc::UnboundedSender<Probe>,
-
-    apiserver: Option<apiserver::Handle>,
-    source_status: SharedStatus,
-    saver: Saver,
-    network: Network,
-    readiness: watch::Sender<Readiness>,
-    health_checks: HealthCheckPorts,
-    tracers: Vec<(Filter, Responder)>,
+    datapath: Datapath,
+    outputs: Outputs,
+    tracers: Tracers,
     metrics: Metrics,
+    source_status: SharedStatus,
+    network: Network,
+    /// What the audits have put right, and why the last one failed.
     repairs: Repairs,
-    audit_error: Option<String>,
+    audit_problem: Option<Problem>,
 }
 
 /// All that can wake the agent.
@@ -92,54 +69,84 @@ impl Agent {
     async fn run(mut self, mut inputs: Inputs) -> Result<()> {
         let mut next_audit = Instant::now() + MIN_AUDIT_GAP;
         loop {
+            if Instant::now() >= next_audit {
+                next_audit = Instant::now() + self.audit();
+            }
             self.settle();
-            let next_probe = self.monitor.next_due().map(|due| self.clock.instant(due));
-            let wake = [next_probe, self.saver.due()]
-                .into_iter()
-                .flatten()
-                .fold(next_audit, Instant::min);
+            let due = self
+                .reconciler
+                .next_due()
+                .map(|due| self.clock.instant(due));
+            let wake = due.into_iter().fold(next_audit, Instant::min);
             tokio::select! {
                 change = inputs.changes.recv() => self.on_changes(change.context("the source has stopped")?, &mut inputs.changes),
-                backends = inputs.rings.signals.next() => self.on_signals(backends),
-                outcome = inputs.outcomes.recv() => self.on_outcomes(outcome.context("the prober has stopped")?, &mut inputs.outcomes),
+                backends = inputs.rings.signals.next() => for backend in backends {
+                    self.reconciler.on_signal(&backend, self.clock.now(), self.datapath.traffic());
+                },
+                outcomes = inputs.outcomes.recv() => self.on_outcomes(outcomes.context("the prober has stopped")?, &mut inputs.outcomes),
                 changed = inputs.network.changed() => {
                     changed.context("the interface task has stopped")?;
                     self.on_network(inputs.network.borrow_and_update().clone());
                 }
                 Some((request, responder)) = inputs.requests.recv() => self.on_request(request, responder),
-                decisions = inputs.rings.trace.next() => self.on_decisions(decisions),
+                decisions = inputs.rings.trace.next() => self.tracers.show(decisions, self.reconciler.router()),
                 Some(scrape) = inputs.scrapes.recv() => drop(scrape.send(self.scrape())),
-                () = self.saver.finished() => {}
+                Some(result) = self.outputs.saver.finished() => self.on_saved(result),
                 () = sleep_until(wake.into()) => {}
                 _ = inputs.terminate.recv() => break,
                 _ = inputs.interrupt.recv() => break,
             }
-            if Instant::now() >= next_audit {
-                next_audit = Instant::now() + self.audit();
-            }
         }
         tracing::info!("stopping; the kernel goes on forwarding");
         self.datapath.set_tracing(false);
-        self.saver.finished_or_idle().await;
-        self.save();
-        self.saver.finished_or_idle().await;
+        self.outputs.saver.finished().await;
+        self.outputs
+            .saver
+            .start(self.reconciler.snapshot(self.clock.now()));
+        if let Some(result) = self.outputs.saver.finished().await {
+            self.on_saved(result);
+        }
         Ok(())
     }
 
-    /// Does all that follows from the last input.
-    fn settle(&mut self) {
-        self.send_probes();
-        self.reroute();
-        if self.saver.is_due(self.monitor.memory_version()) {
-            self.save();
+    fn on_changes(&mut self, first: Change, more: &mut mpsc::Receiver<Change>) {
+        let started = Instant::now();
+        let (mut is_listing, mut is_news) = (false, false);
+        let more = std::iter::from_fn(|| more.try_recv().ok());
+        for change in std::iter::once(first).chain(more).take(MAX_BATCH) {
+            is_listing |= matches!(change, Change::Listed(_));
+            is_news |= self
+                .reconciler
+                .on_change(change, self.clock.now(), self.datapath.traffic());
         }
+        self.settle();
+        let seconds = started.elapsed().as_secs_f64();
+        if is_listing {
+            self.metrics.sync_duration_seconds.observe(seconds);
+        } else if is_news {
+            self.metrics.programming_duration_seconds.observe(seconds);
+        }
+    }
+
+    fn on_outcomes(&mut self, first: Outcomes, more: &mut mpsc::UnboundedReceiver<Outcomes>) {
+        let more = std::iter::from_fn(|| more.try_recv().ok()).flatten();
+        for (probe, outcome) in first.into_iter().chain(more) {
+            self.reconciler
+                .on_outcome(&probe, outcome, self.clock.now(), self.datapath.traffic());
+        }
+    }
+
+    fn on_saved(&mut self, result: Result<Duration, Problem>) {
+        self.metrics.snapshot_errors.inc_by(result.is_err().into());
+        self.reconciler.on_saved(result);
     }
 
     fn on_network(&mut self, network: Network) {
         if network.uplinks_restored != self.network.uplinks_restored {
-            self.monitor.on_link_restored(self.clock.now());
+            self.reconciler.on_link_restored(self.clock.now());
         }
-        self.health_checks
+        self.outputs
+            .health_checks
             .set_addresses(&network.node_port_addresses);
         self.network = network;
         self.publish_readiness();
@@ -150,44 +157,21 @@ impl Agent {
         match self.datapath.audit() {
             Ok(repairs) => {
                 repairs.log();
-                self.repairs = self.repairs + repairs;
-                self.audit_error = None;
+                (self.repairs, self.audit_problem) = (self.repairs + repairs, None);
             }
             Err(error) => {
-                let error = format!("cannot audit the maps: {error:#}");
-                if self.audit_error.as_ref() != Some(&error) {
-                    tracing::error!("{error}");
+                let problem = Problem::without_cure(error.context("cannot audit the maps"));
+                if self.audit_problem.as_ref() != Some(&problem) {
+                    tracing::error!("{problem}");
                 }
-                self.audit_error = Some(error);
+                self.audit_problem = Some(problem);
             }
         }
-        // Room may have come free.
-        self.overflows
-            .values()
-            .for_each(|(service, _)| self.router.touch(service));
-        self.drop_gone_tracers();
+        self.reconciler.retry_overflows();
+        if self.tracers.drop_gone() {
+            self.datapath.set_tracing(false);
+        }
         let entries: usize = self.datapath.fill().iter().map(|fill| fill.entries).sum();
         MIN_AUDIT_GAP + AUDIT_GAP_PER_ENTRY * entries as u32
-    }
-
-    fn publish_readiness(&self) {
-        let failed_uplink = self
-            .network
-            .interfaces
-            .iter()
-            .find(|interface| interface.role == "uplink" && interface.tc == "failed");
-        let not_ready_reason = None
-            .or_else(|| self.datapath.cgroup_problem().map(str::to_owned))
-            .or_else(|| {
-                failed_uplink.map(|uplink| format!("cannot attach to the uplink {}", uplink.name))
-            })
-            .or_else(|| {
-                (!self.datapath.is_synced())
-                    .then(|| "waiting for the first full list of Services".to_owned())
-            });
-        self.readiness.send_replace(Readiness {
-            not_ready_reason,
-            node_eligible: !self.node.leaving,
-        });
     }
 }

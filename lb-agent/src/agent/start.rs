@@ -1,12 +1,6 @@
 //! Starting: from whatever the kernel and the disk have kept, before any apiserver has answered.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    fs::DirBuilder,
-    net::SocketAddr,
-    os::unix::fs::DirBuilderExt,
-    path::PathBuf,
-};
+use std::{fs::DirBuilder, net::SocketAddr, os::unix::fs::DirBuilderExt, path::PathBuf};
 
 use anyhow::Result;
 use tokio::{
@@ -14,18 +8,19 @@ use tokio::{
     sync::{mpsc, watch},
 };
 
-use super::{Agent, Inputs, allocator, saver::Saver};
+use super::{Agent, Inputs, Outputs, Tracers, allocator, saver::Saver};
 use crate::{
-    datapath::{self, Datapath, Network, Repairs},
-    health::{self, Clock, Mode, Monitor, prober},
-    model::{Cluster, Node},
-    routing::Router,
+    datapath::{self, Datapath, Repairs},
+    health::{self, Clock, Mode, prober},
+    model::NodeName,
+    problem::NotReady,
+    reconciler::{self, Reconciler},
     serve::{self, health::Readiness, metrics::Metrics, node_ports::HealthCheckPorts},
     source::{
         SharedStatus,
         apiserver::{self, Credentials},
         files::{self, Manifests},
-        snapshot::Store,
+        snapshot::{Snapshot, Store},
     },
 };
 
@@ -59,19 +54,11 @@ pub async fn run(config: Config) -> Result<()> {
     let preflight = Datapath::prepare(&config.datapath)?;
 
     let store = Store::new(&config.state_dir);
-    let mut cluster = Cluster::default();
-    let mut snapshot = store.read(&config.node_name);
-    snapshot
-        .iter_mut()
-        .flat_map(|snapshot| snapshot.take_changes())
-        .for_each(|change| cluster.apply(change, &mut |_| {}));
-    let node = cluster
-        .node(&config.node_name)
-        .cloned()
-        .unwrap_or_else(|| Node::named(&config.node_name));
-
+    let snapshot = store.read(&config.node_name);
+    let own_node = snapshot.as_ref().and_then(Snapshot::own_node);
+    let addresses = own_node.map(|node| node.addresses.to_vec());
     let (datapath, rings, network) =
-        Datapath::open(preflight, &config.datapath, node.addresses.to_vec()).await?;
+        Datapath::open(preflight, &config.datapath, addresses.unwrap_or_default()).await?;
     tracing::info!(
         version = env!("CARGO_PKG_VERSION"),
         node = config.node_name,
@@ -81,12 +68,13 @@ pub async fn run(config: Config) -> Result<()> {
         tracing::error!("not ready: {problem}");
     }
 
+    let node_name = NodeName::from(config.node_name);
     let source_status = SharedStatus::default();
     let (change_sender, changes) = mpsc::channel(CHANGE_QUEUE);
     let apiserver = match config.source {
         Source::Apiserver(credentials) => Some(apiserver::spawn(
             credentials,
-            &config.node_name,
+            node_name.clone(),
             change_sender,
             source_status.clone(),
         )),
@@ -96,7 +84,7 @@ pub async fn run(config: Config) -> Result<()> {
     };
 
     let (readiness, readiness_receiver) = watch::channel(Readiness {
-        not_ready_reason: Some("starting".to_owned()),
+        not_ready: Some(NotReady::Starting),
         node_eligible: true,
     });
     let (request_sender, requests) = mpsc::channel(REQUEST_QUEUE);
@@ -112,40 +100,32 @@ pub async fn run(config: Config) -> Result<()> {
         tracing::warn!("{error:#}; status and the other commands will not work");
     }
 
-    let prober = prober::spawn()?;
-    let metrics = Metrics::default();
-    let saved_revision = snapshot.as_ref().map(|snapshot| snapshot.revision);
-    let (saved_verdicts, memory, switched_mode) = snapshot
-        .map(|snapshot| (snapshot.verdicts, snapshot.health, snapshot.health_mode))
-        .unwrap_or_default();
-    let mut agent = Agent {
-        monitor: Monitor::new(config.health.clone(), node.name.clone()),
-        cluster,
-        node,
-        router: Router::default(),
-        revision: datapath.revision().max(saved_revision.unwrap_or(0)),
-        datapath,
-        is_listed: false,
-        is_complete: false,
-        overflows: BTreeMap::new(),
-        failing_open: BTreeSet::new(),
-        clock: Clock::start(),
-        health_settings: config.health,
-        configured_mode: config.health_mode,
-        switched_mode,
-        probes: prober.probes,
-        apiserver,
-        source_status,
-        saver: Saver::new(store, metrics.snapshot_errors.clone()),
-        network: Network::default(),
-        readiness,
-        health_checks: HealthCheckPorts::new(readiness_receiver),
-        tracers: Vec::new(),
-        metrics,
-        repairs: Repairs::default(),
-        audit_error: None,
+    let (prober, clock) = (prober::spawn()?, Clock::start());
+    let settings = reconciler::Config {
+        node_name,
+        health_mode: config.health_mode,
+        health: config.health,
+        fetches_nodes: apiserver.is_some(),
     };
-    agent.resume(saved_revision, saved_verdicts, memory);
+    let mut agent = Agent {
+        reconciler: Reconciler::resume(settings, snapshot, datapath.pinned(), clock.now()),
+        clock,
+        datapath,
+        outputs: Outputs {
+            probes: prober.probes,
+            apiserver,
+            saver: Saver::new(store),
+            readiness,
+            health_checks: HealthCheckPorts::new(readiness_receiver),
+        },
+        tracers: Tracers::default(),
+        metrics: Metrics::default(),
+        source_status,
+        network: network.borrow().clone(),
+        repairs: Repairs::default(),
+        audit_problem: None,
+    };
+    agent.settle();
     agent.on_network(network.borrow().clone());
 
     agent

@@ -5,14 +5,15 @@ use clap::Args;
 
 use super::{StateDir, output};
 use crate::{
-    datapath::{self, PinOptions},
+    datapath::{self, PinOptions, Removed},
     serve::admin,
     source::snapshot::Store,
 };
 
 /// Remove Holdfast's programs, maps and files from this node
 ///
-/// Stop the agent first. Connections that go through Holdfast break.
+/// Stop the agent first. Connections that go through Holdfast break. While another agent has pins
+/// for this node, it removes only what is pinned in the folder that --bpffs names.
 #[derive(Args)]
 #[command(after_help = "Example:\n  lb-agent cleanup")]
 pub struct Cleanup {
@@ -24,7 +25,20 @@ pub struct Cleanup {
 
 impl Cleanup {
     pub async fn execute(self) -> Result<()> {
-        let pins = datapath::cleanup(&self.pins.bpffs).await?;
+        let Removed {
+            pins,
+            is_shared,
+            remaining,
+        } = datapath::cleanup(&self.pins.bpffs).await?;
+        remaining
+            .iter()
+            .for_each(|problem| eprintln!("warning: {problem}"));
+        if is_shared {
+            let bpffs = self.pins.bpffs.display();
+            return output::text(&format!(
+                "removed {pins} pins from {bpffs}, and no files, since another agent has pins for this node\n"
+            ));
+        }
         let folder = &self.state.state_dir;
         let mut files = 0;
         for entry in fs::read_dir(folder).into_iter().flatten().flatten() {

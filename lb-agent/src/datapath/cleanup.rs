@@ -4,15 +4,42 @@ use std::{fs, path::Path};
 
 use anyhow::Result;
 
-use super::{link, maps, network, pins::Pins, preflight};
+use super::{
+    leftovers::{self, Leftover},
+    link, lock, maps, network,
+    pins::Pins,
+    preflight,
+};
+use crate::problem::Problem;
 
-/// Returns how many pins it removed. It goes by names alone, so it works on any layout, and leaves
-/// whatever else is in the folder.
-pub async fn cleanup(bpffs: &Path) -> Result<usize> {
+pub struct Removed {
+    pub pins: usize,
+    /// Another agent has pins for this node, and keeps what the two had in common.
+    pub is_shared: bool,
+    /// What other agents have left, in other folders.
+    pub remaining: Vec<Problem>,
+}
+
+/// It goes by names alone, so it works on any layout, and leaves whatever else is in the folder.
+pub async fn cleanup(bpffs: &Path) -> Result<Removed> {
     preflight::check_privileges()?;
-    if !bpffs.exists() {
-        return Ok(0);
-    }
+    let others = leftovers::find(bpffs);
+    let is_shared = lock::take(bpffs)?.is_err() || !others.is_empty();
+    let idle = others
+        .iter()
+        .filter(|other| other.running_agent().is_none());
+    Ok(Removed {
+        pins: if bpffs.exists() {
+            remove(bpffs, is_shared).await?
+        } else {
+            0
+        },
+        is_shared,
+        remaining: idle.filter_map(Leftover::problem).collect(),
+    })
+}
+
+async fn remove(bpffs: &Path, is_shared: bool) -> Result<usize> {
     let pins = Pins::create(bpffs)?;
     let before = pins.names()?.len();
     pins.remove_drafts()?;
@@ -26,8 +53,13 @@ pub async fn cleanup(bpffs: &Path) -> Result<usize> {
     links
         .iter()
         .try_for_each(|name| link::remove(name, &pins))?;
-    network::detach_all(&pins).await?;
-    network::remove_host_link().await?;
+    if is_shared {
+        // Its filters have taken the place of these.
+        network::forget_filters(&pins)?;
+    } else {
+        network::detach_all(&pins).await?;
+        network::remove_host_link().await?;
+    }
     pins.names()?
         .iter()
         .filter(|name| name.starts_with(maps::PIN_PREFIX))

@@ -9,13 +9,14 @@ use anyhow::{Result, bail};
 use aya_obj::generated::bpf_attach_type::BPF_CGROUP_INET4_CONNECT;
 
 use super::{
-    link, load, network,
+    leftovers, link, load, network,
     preflight::open_cgroup,
     sys::{self, LinkInfo},
 };
 pub use super::{
     network::needed_sysctls, pins::check_bpffs as bpffs, preflight::check_privileges as privileges,
 };
+use crate::problem::Problem;
 
 /// Has the kernel verify every program, over small maps of their own. True if it has TCX.
 pub fn load_programs() -> Result<bool> {
@@ -29,6 +30,14 @@ pub fn cgroup(given: Option<&Path>) -> Result<PathBuf> {
         Some(problem) => bail!(problem),
         None => Ok(cgroup.path),
     }
+}
+
+/// What agents with another `--bpffs` have left attached.
+pub fn leftovers(bpffs: &Path) -> Vec<Problem> {
+    let others = leftovers::find(bpffs).into_iter();
+    others
+        .filter_map(|other| other.running_agent().or_else(|| other.problem()))
+        .collect()
 }
 
 /// Programs other than ours that run on `connect` in the cgroup: their ids and, where we may read

@@ -14,6 +14,7 @@ use super::{
     maps::{Inheritance, Maps},
     options::{Options, XdpMode},
 };
+use crate::problem::Problem;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/lb-ebpf"));
 
@@ -110,11 +111,21 @@ pub fn load_program(name: &str, program: &mut Program) -> Result<()> {
         _ => bail!("the program {name} is of an unexpected kind"),
     };
     result.map_err(|error| match error {
-        ProgramError::LoadError { io_error, verifier_log } => {
+        ProgramError::LoadError {
+            io_error,
+            verifier_log,
+        } => {
             let log = verifier_log.to_string();
             tracing::debug!("{log}");
-            let reason = log.lines().rfind(|line| !line.starts_with("processed") && !line.is_empty()).unwrap_or_default();
-            anyhow!("the kernel rejected {name}: {io_error}: {reason}; Holdfast needs Linux 6.1 or later, with BPF for TC and cgroups")
+            let reason = log
+                .lines()
+                .rfind(|line| !line.starts_with("processed") && !line.is_empty())
+                .unwrap_or_default();
+            let finding = format!("the kernel rejected {name}: {io_error}: {reason}");
+            anyhow!(Problem::new(
+                finding,
+                "Holdfast needs Linux 6.1 or later, with BPF for TC and cgroups"
+            ))
         }
         error => explain(&format!("cannot load {name}"), &error),
     })
@@ -130,7 +141,7 @@ fn explain(what: &str, error: &(dyn std::error::Error + 'static)) -> anyhow::Err
         Some(libc::ENOMEM | libc::E2BIG) => "lower the --max-* sizes or raise the memory limit",
         _ => "Holdfast needs Linux 6.1 or later, with CONFIG_BPF_SYSCALL",
     };
-    anyhow!("{what}: {cause}; {cure}")
+    anyhow!(Problem::new(format!("{what}: {cause}"), cure))
 }
 
 pub fn program_fd<'a>(ebpf: &'a Ebpf, name: &str) -> Result<BorrowedFd<'a>> {

@@ -4,8 +4,10 @@ mod cleanup;
 mod encode;
 mod flows;
 pub mod inspect;
+mod leftovers;
 mod link;
 mod load;
+mod lock;
 mod maps;
 mod network;
 mod observe;
@@ -26,16 +28,18 @@ use anyhow::Result;
 use lb_common::{Settings, State};
 use tokio::sync::{mpsc, watch};
 
+#[cfg(test)]
+pub use self::services::{ServiceMaps as SimulatedMaps, fake::Kernel as SimulatedKernel};
 pub use self::{
-    cleanup::cleanup,
+    cleanup::{Removed, cleanup},
     flows::FlowTables,
-    network::{InterfaceStatus, Network, NodeSockets},
+    network::{InterfaceStatus, Network, NodeSockets, TcStatus, XdpStatus},
     observe::{COUNTERS, Decision, Rings, Tally},
     options::{Options, PinOptions},
-    services::Overflow,
 };
 use self::{
     flows::SharedReport,
+    leftovers::Leftover,
     maps::Maps,
     observe::{Counters, TrafficNotes},
     pins::Pins,
@@ -45,10 +49,15 @@ use self::{
     usage::UsageMap,
     vips::Vips,
 };
-use crate::model::{Backend, Frontend, Protocol, SocketAddress};
+use crate::{
+    model::{Backend, Frontend, Overflow, Protocol, SocketAddress},
+    problem::Problem,
+    reconciler::Pinned,
+};
 
 pub struct Datapath {
     pins: Pins,
+    leftovers: Vec<Leftover>,
     maps: Maps,
     state: Shared<State>,
     settings: Shared<Settings>,
@@ -121,12 +130,14 @@ impl Datapath {
     }
 
     /// What the maps hold, which at start is what an earlier agent left.
-    pub fn frontends(&self) -> impl Iterator<Item = Frontend> {
-        self.services.frontends()
-    }
-
-    pub fn holds(&self, frontend: &Frontend) -> bool {
-        self.services.holds(frontend)
+    pub fn pinned(&self) -> Pinned {
+        let state = self.state.get();
+        Pinned {
+            revision: state.revision,
+            verdicts: state.verdicts,
+            is_synced: state.synced != 0,
+            frontends: self.services.frontends(),
+        }
     }
 
     /// The backends of a frontend as the kernel has them now, not as we believe it does.
@@ -168,27 +179,12 @@ impl Datapath {
         self.state.edit(|state| state.tracing = on.into());
     }
 
-    pub fn revision(&self) -> u64 {
-        self.state.get().revision
-    }
-
-    /// Call it before the maps change, so that a crash midway leaves them marked as ahead.
     pub fn set_revision(&self, revision: u64) {
         self.state.edit(|state| state.revision = revision);
     }
 
-    pub fn verdicts(&self) -> u64 {
-        self.state.get().verdicts
-    }
-
-    /// Like [`Self::set_revision`], call it before the maps change.
     pub fn set_verdicts(&self, verdicts: u64) {
         self.state.edit(|state| state.verdicts = verdicts);
-    }
-
-    /// Whether the maps have ever held a complete set of Services.
-    pub fn is_synced(&self) -> bool {
-        self.state.get().synced != 0
     }
 
     pub fn set_synced(&self) {
@@ -196,7 +192,7 @@ impl Datapath {
     }
 
     /// Why the socket hooks cannot serve the node's processes, if they cannot.
-    pub fn cgroup_problem(&self) -> Option<&str> {
+    pub fn cgroup_problem(&self) -> Option<&Problem> {
         self.sockets.problem()
     }
 
@@ -208,9 +204,11 @@ impl Datapath {
         self.flow_report.lock().fill.clone()
     }
 
-    /// What the flow tables lack, or have lately lacked.
-    pub fn flow_problems(&self) -> Vec<String> {
-        self.flow_report.lock().problems.clone()
+    /// What the flow tables have lately lacked, and what other agents have left behind.
+    pub fn problems(&self) -> Vec<Problem> {
+        let mut problems = self.flow_report.lock().problems.clone();
+        problems.extend(self.leftovers.iter().filter_map(Leftover::problem));
+        problems
     }
 
     /// Compares maps, pins and socket hooks with what they should be and repairs them. Interfaces

@@ -21,7 +21,8 @@ use tokio::sync::{mpsc, watch};
 use super::{
     Datapath, FlowTables, Network, Options, Rings,
     flows::{self, SharedReport},
-    load,
+    leftovers::{self, Leftover},
+    load, lock,
     maps::{Inheritance, is_young},
     network,
     observe::{Counters, TrafficNotes},
@@ -38,21 +39,41 @@ use super::{
 pub struct Preflight {
     cgroup: preflight::Cgroup,
     pins: Pins,
+    leftovers: Vec<Leftover>,
 }
 
 impl Datapath {
     pub fn prepare(options: &Options) -> Result<Preflight> {
         preflight::check_privileges()?;
+        let (cgroup, bpffs) = (
+            preflight::open_cgroup(options.cgroup_root.as_deref())?,
+            &options.pins.bpffs,
+        );
+        lock::take(bpffs)??;
+        let leftovers = leftovers::find(bpffs);
+        if let Some(problem) = leftovers.iter().find_map(Leftover::running_agent) {
+            return Err(problem.into());
+        }
+        for problem in leftovers.iter().filter_map(Leftover::problem) {
+            tracing::warn!("{problem}");
+        }
+        preflight::raise_descriptor_limit()?;
+        let pins = Pins::create(bpffs)?;
         Ok(Preflight {
-            cgroup: preflight::open_cgroup(options.cgroup_root.as_deref())?,
-            pins: Pins::create(&options.pins.bpffs)?,
+            cgroup,
+            pins,
+            leftovers,
         })
     }
 
     /// Everything that can fail for want of privileges or kernel features fails before the first
     /// attachment.
     pub async fn open(
-        Preflight { cgroup, pins }: Preflight,
+        Preflight {
+            cgroup,
+            pins,
+            leftovers,
+        }: Preflight,
         options: &Options,
         node_addresses: Vec<IpAddr>,
     ) -> Result<(Self, Rings, watch::Receiver<Network>)> {
@@ -105,6 +126,7 @@ impl Datapath {
             usage: UsageMap::new(&maps)?,
             flows: FlowTables::new(&maps),
             pins,
+            leftovers,
             maps,
             state,
             settings,

@@ -12,6 +12,7 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
 
 use super::sys;
+use crate::problem::Problem;
 
 /// Where a pin is made before it takes its name.
 const DRAFT_PREFIX: &str = "new_";
@@ -126,8 +127,10 @@ pub fn check_bpffs(folder: &Path) -> Result<()> {
         .unwrap_or(&absolute);
     ensure!(
         statfs(existing).is_ok_and(|filesystem| filesystem.filesystem_type() == BPF_FS_MAGIC),
-        "{} is not on a BPF file system; mount one (mount -t bpf bpf /sys/fs/bpf) or change --bpffs",
-        folder.display()
+        Problem::new(
+            format!("{} is not on a BPF file system", folder.display()),
+            "mount one (mount -t bpf bpf /sys/fs/bpf) or change --bpffs"
+        )
     );
     Ok(())
 }

@@ -6,9 +6,13 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, fstatfs};
+use nix::sys::{
+    resource::{Resource, getrlimit, setrlimit},
+    statfs::{CGROUP2_SUPER_MAGIC, fstatfs},
+};
 
 use super::sys;
+use crate::problem::Problem;
 
 const CAP_NET_ADMIN: u32 = 12;
 const CAP_SYS_ADMIN: u32 = 21;
@@ -18,8 +22,12 @@ const CAP_BPF: u32 = 39;
 const CGROUP2_FILE: &str = "cgroup.controllers";
 
 pub fn check_privileges() -> Result<()> {
-    let status = fs::read_to_string("/proc/self/status")
-        .context("cannot read /proc/self/status; mount /proc")?;
+    let status = fs::read_to_string("/proc/self/status").map_err(|error| {
+        Problem::new(
+            format!("cannot read /proc/self/status: {error}"),
+            "mount /proc",
+        )
+    })?;
     let effective = status
         .lines()
         .find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
@@ -36,8 +44,10 @@ pub fn check_privileges() -> Result<()> {
         .collect();
     ensure!(
         missing.is_empty(),
-        "missing privileges: {}; run as root, or grant these capabilities",
-        missing.join(", ")
+        Problem::new(
+            format!("missing privileges: {}", missing.join(", ")),
+            "run as root, or grant these capabilities"
+        )
     );
     check_bpf_call()
 }
@@ -45,11 +55,20 @@ pub fn check_privileges() -> Result<()> {
 /// Asks for a pin that cannot exist, to tell a call that fails from one that is never made.
 fn check_bpf_call() -> Result<()> {
     match sys::open_pin(Path::new("")) {
-        Err(error) if matches!(error.raw_os_error(), Some(libc::ENOSYS | libc::EPERM)) => bail!(
-            "cannot use the bpf system call: {error}; Holdfast needs a kernel with CONFIG_BPF_SYSCALL, and a seccomp profile that allows it"
-        ),
+        Err(error) if matches!(error.raw_os_error(), Some(libc::ENOSYS | libc::EPERM)) => {
+            bail!(Problem::new(
+                format!("cannot use the bpf system call: {error}"),
+                "Holdfast needs a kernel with CONFIG_BPF_SYSCALL, and a seccomp profile that allows it"
+            ))
+        }
         _ => Ok(()),
     }
+}
+
+/// Each pod takes two descriptors and each probe one, and systemd's soft limit is 1,024.
+pub fn raise_descriptor_limit() -> Result<()> {
+    let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, hard, hard).context("cannot raise the limit on open files")
 }
 
 pub struct Cgroup {
@@ -67,53 +86,63 @@ pub fn open_cgroup(given: Option<&Path>) -> Result<Cgroup> {
             path.join("unified")
         }
         Some(path) => path.to_owned(),
-        None => cgroup2_mount().context(
-            "no cgroup v2 file system is mounted; mount one and pass it as --cgroup-root",
-        )?,
+        None => mounts("cgroup2").next().ok_or_else(|| {
+            Problem::new(
+                "no cgroup v2 file system is mounted",
+                "mount one and pass it as --cgroup-root",
+            )
+        })?,
     };
-    let folder = File::open(&path).with_context(|| {
-        format!(
-            "cannot open the cgroup {}; check --cgroup-root",
+    let problem = |finding| Problem::new(finding, "check --cgroup-root");
+    let folder = File::open(&path).map_err(|error| {
+        problem(format!(
+            "cannot open the cgroup {}: {error}",
             path.display()
-        )
+        ))
     })?;
     ensure!(
         fstatfs(&folder)?.filesystem_type() == CGROUP2_SUPER_MAGIC && folder.metadata()?.is_dir(),
-        "{} is not a cgroup v2 folder; check --cgroup-root",
-        path.display()
+        problem(format!("{} is not a cgroup v2 folder", path.display()))
     );
     Ok(Cgroup { path, folder })
 }
 
-fn cgroup2_mount() -> Option<PathBuf> {
-    fs::read_to_string("/proc/self/mounts")
-        .ok()?
-        .lines()
-        .find_map(|line| {
-            let mut fields = line.split(' ').skip(1);
-            let (path, kind) = (fields.next()?, fields.next()?);
-            (kind == "cgroup2").then(|| path.into())
-        })
+/// Where file systems of one kind are mounted.
+pub fn mounts(wanted: &str) -> impl Iterator<Item = PathBuf> {
+    let table = fs::read_to_string("/proc/self/mounts").unwrap_or_default();
+    let paths = table.lines().filter_map(|line| {
+        let mut fields = line.split(' ').skip(1);
+        let (path, kind) = (fields.next()?, fields.next()?);
+        (kind == wanted).then(|| path.into())
+    });
+    paths.collect::<Vec<_>>().into_iter()
 }
 
 impl Cgroup {
     /// Why hooks on this cgroup would miss the node's processes. The agent is one of those, so it
     /// must be inside; but a container's own cgroup, which holds nothing else, will not do.
-    pub fn problem(&self) -> Option<String> {
+    pub fn problem(&self) -> Option<Problem> {
         // Every cgroup but the machine's root has this file.
         if !self.path.join("cgroup.type").exists() {
             return None;
         }
         let path = self.path.display();
         if !holds_us_below(&self.path) {
-            return Some(format!(
-                "the cgroup {path} does not hold the node's processes, not even this agent; set --cgroup-root to the node's root cgroup"
+            return Some(Problem::new(
+                format!(
+                    "the cgroup {path} does not hold the node's processes, not even this agent"
+                ),
+                "set --cgroup-root to the node's root cgroup",
             ));
         }
         let is_namespace_root = fs::read_to_string("/proc/self/cgroup")
             .is_ok_and(|own| own.lines().any(|line| line == "0::/"));
-        (is_namespace_root && holds_us(&self.path))
-            .then(|| format!("the cgroup {path} is this container's own; mount the node's cgroup v2 root and pass it as --cgroup-root"))
+        (is_namespace_root && holds_us(&self.path)).then(|| {
+            Problem::new(
+                format!("the cgroup {path} is this container's own"),
+                "mount the node's cgroup v2 root and pass it as --cgroup-root",
+            )
+        })
     }
 }
 

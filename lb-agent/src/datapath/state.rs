@@ -108,7 +108,7 @@ impl<T: Pod + PartialEq> Shared<T> {
     }
 }
 
-fn netns_cookie() -> std::io::Result<u64> {
+pub fn netns_cookie() -> std::io::Result<u64> {
     use std::os::fd::AsRawFd;
 
     let socket = Socket::new(Domain::UNIX, Type::DGRAM, None)?;

@@ -13,6 +13,7 @@ use std::{
 use self::nftables::Ruleset;
 use crate::{
     datapath::inspect,
+    problem::Problem,
     source::printable,
     view::{Finding, Severity},
 };
@@ -31,13 +32,10 @@ fn warning(found: impl Into<String>, cure: &str) -> Outcome {
     (Severity::Warning, found.into(), Some(cure.to_owned()))
 }
 
-/// The datapath's errors read "cause; cure".
-fn failure(error: impl std::fmt::Display) -> Outcome {
-    let text = format!("{error:#}");
-    let (cause, cure) = text
-        .rsplit_once("; ")
-        .unwrap_or((&text, "run this as root, on the node's own network"));
-    (Severity::Error, cause.to_owned(), Some(cure.to_owned()))
+fn failure(problem: impl Into<Problem>) -> Outcome {
+    let Problem { finding, cure } = problem.into();
+    let cure = cure.unwrap_or("run this as root, on the node's own network".into());
+    (Severity::Error, finding, Some(cure.into()))
 }
 
 pub async fn examine(bpffs: &Path, cgroup_root: Option<&Path>, state_dir: &Path) -> Vec<Finding> {
@@ -71,6 +69,8 @@ pub async fn examine(bpffs: &Path, cgroup_root: Option<&Path>, state_dir: &Path)
             .map(|outcome| ("sysctls", outcome)),
     );
     outcomes.push(("kube-proxy", kube_proxy(ruleset.as_ref().ok())));
+    let leftovers = inspect::leftovers(bpffs).into_iter();
+    outcomes.extend(leftovers.map(|problem| ("other agents", failure(problem))));
     outcomes.push(("other proxies", other_proxies(bpffs, cgroup_root)));
     outcomes.extend(
         firewall(ruleset)

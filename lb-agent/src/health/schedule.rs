@@ -9,6 +9,8 @@ const URGENT_FACTOR: u32 = 5;
 /// A spent budget is left to refill for this long, so that probes go out in batches rather than
 /// each waking the agent.
 const BATCH: Duration = Duration::from_millis(100);
+/// The same for idle backends. A probe costs half as much when the last has left the caches warm.
+const IDLE_BATCH: Duration = Duration::from_millis(500);
 /// Once a round of the idle backends takes this many seconds of the budget, it is traffic that finds
 /// a death, and their probes count [`CROWD_WEIGHT`] times to spare the node's CPU.
 const CROWD_SECONDS: usize = 10;
@@ -39,6 +41,8 @@ pub struct Schedule {
     /// Urgent, then all other classes.
     budgets: [Budget; 2],
     crowd: usize,
+    /// When the next batch of probes of idle backends may start.
+    idle_batch_at: Moment,
 }
 
 impl Schedule {
@@ -49,6 +53,7 @@ impl Schedule {
             queues: Default::default(),
             budgets,
             crowd: CROWD_SECONDS * settings.node_budget as usize,
+            idle_batch_at: Moment::LONG_AGO,
         }
     }
 
@@ -65,21 +70,34 @@ impl Schedule {
     /// Takes the most deserving subject that is due, if the budget has room for it.
     pub fn poll(&mut self, now: Moment) -> Option<Subject> {
         for class in 0..CLASSES {
-            let (weight, queue) = (self.weight(class), &mut self.queues[class]);
-            if queue.first().is_some_and(|(due, _)| *due <= now)
-                && self.budgets[class.min(1)].spend(weight, now)
-            {
-                return queue.pop_first().map(|(_, subject)| subject);
+            if self.first_due(class).is_none_or(|due| due > now) {
+                continue;
+            }
+            let weight = self.weight(class);
+            if self.budgets[class.min(1)].spend(weight, now) {
+                return self.queues[class].pop_first().map(|(_, subject)| subject);
+            }
+            if class == Class::Idle as usize {
+                self.idle_batch_at = now + IDLE_BATCH;
             }
         }
         None
     }
 
     pub fn next_due(&self) -> Option<Moment> {
-        let due = |(class, queue): (usize, &BTreeSet<(Moment, Subject)>)| {
-            Some(self.budgets[class.min(1)].allows(self.weight(class), queue.first()?.0))
+        let due = |class: usize| {
+            Some(self.budgets[class.min(1)].allows(self.weight(class), self.first_due(class)?))
         };
-        self.queues.iter().enumerate().filter_map(due).min()
+        (0..CLASSES).filter_map(due).min()
+    }
+
+    fn first_due(&self, class: usize) -> Option<Moment> {
+        let (due, _) = *self.queues[class].first()?;
+        Some(if class == Class::Idle as usize {
+            due.max(self.idle_batch_at)
+        } else {
+            due
+        })
     }
 
     fn weight(&self, class: usize) -> u32 {

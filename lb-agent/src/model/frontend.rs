@@ -3,7 +3,8 @@
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::{Backend, NodeName, SocketAddress};
+use super::{Backend, Endpoint, Name, NodeName, SocketAddress};
+use crate::problem::Problem;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Frontend {
@@ -78,4 +79,49 @@ pub struct Pool {
 pub struct Placement {
     pub node: Option<NodeName>,
     pub is_pod: bool,
+}
+
+impl Placement {
+    pub fn of(endpoint: &Endpoint) -> Self {
+        Self {
+            node: endpoint.node.clone(),
+            is_pod: endpoint.is_pod,
+        }
+    }
+}
+
+/// What of a frontend did not fit the maps.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Overflow {
+    Frontends,
+    Backends { served: usize, wanted: usize },
+    Draining,
+    SourceRanges,
+}
+
+impl Overflow {
+    pub fn problem(self, service: &Name, frontend: &SocketAddress) -> Problem {
+        let (what, flag) = match self {
+            Self::Frontends => (
+                "is not served, because lb_frontends is full".to_owned(),
+                "frontends",
+            ),
+            Self::Backends { served, wanted } => (
+                format!("has only {served} of its {wanted} backends, because lb_backends is full"),
+                "backends",
+            ),
+            Self::Draining => (
+                "moves the flows of its draining backends, because lb_members is full".to_owned(),
+                "backends",
+            ),
+            Self::SourceRanges => (
+                "admits only some of its source ranges, because lb_sources is full".to_owned(),
+                "source-ranges",
+            ),
+        };
+        Problem::new(
+            format!("Service {service}: {frontend} {what}"),
+            format!("raise --max-{flag}"),
+        )
+    }
 }

@@ -12,7 +12,9 @@ mod objects;
 
 pub use address::{Backend, Protocol, SocketAddress};
 pub use cluster::{Change, Cluster, Listing};
-pub use frontend::{Affinity, Frontend, FrontendKind, Masquerade, Placement, Pool, SourceFilter};
+pub use frontend::{
+    Affinity, Frontend, FrontendKind, Masquerade, Overflow, Placement, Pool, SourceFilter,
+};
 pub use objects::{Endpoint, Hints, Name, Node, NodeName, Service, ServicePort, Slice, SlicePort};
 
 #[cfg(test)]

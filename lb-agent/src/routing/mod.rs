@@ -1,5 +1,6 @@
 //! From Services, endpoints, this node and health to frontends and their backends. No I/O.
 
+mod adopted;
 mod candidates;
 mod claims;
 mod eviction;

@@ -5,13 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use smallvec::SmallVec;
 
 use super::{
+    adopted,
     claims::{Claim, Claims, Conflict},
-    eviction::{self, Evictions, NoEvictions},
+    eviction::Evictions,
     service::{HealthCheck, Routes, route},
 };
-use crate::model::{
-    Backend, Cluster, Frontend, Name, Node, Placement, Pool, ServicePort, SocketAddress,
-};
+use crate::model::{Backend, Cluster, Frontend, Name, Node, Placement, ServicePort, SocketAddress};
 
 /// A consequence of routing a Service again. They come in an order that is safe to apply.
 #[derive(Debug)]
@@ -33,14 +32,16 @@ pub enum Update {
 #[derive(Debug, Default)]
 pub struct Router {
     dirty: BTreeSet<Name>,
+    /// Services that are gone. They come last, so that an heir takes a frontend over without a gap.
+    leaving: BTreeSet<Name>,
     routed: BTreeMap<Name, Routed>,
     claims: Claims,
     /// The Services of each backend.
     users: BTreeMap<Backend, SmallVec<[Name; 1]>>,
     unsupported: BTreeMap<Name, Vec<ServicePort>>,
-    /// Frontends that the maps held at start and no known Service accounts for, under made-up
-    /// names. They serve on, and are judged, until the source has been listed.
-    adopted: BTreeMap<Name, Frontend>,
+    /// Frontends that the maps held at start and no saved Service explains, under the name of the
+    /// Service that had them or a made-up one. They serve on, and are judged, until the next list.
+    adopted: BTreeMap<Name, Vec<Frontend>>,
 }
 
 /// What is needed to undo the routing of a Service.
@@ -66,17 +67,44 @@ impl Router {
             .extend(self.users.get(backend).into_iter().flatten().cloned());
     }
 
-    pub fn adopt(&mut self, frontend: Frontend) {
-        let name = Name::new("(adopted)", &frontend.address.to_string());
+    pub fn adopt(&mut self, name: Name, frontends: Vec<Frontend>) {
         self.touch(&name);
-        self.adopted.insert(name, frontend);
+        self.adopted.insert(name, frontends);
     }
 
-    /// Lets go of the adopted frontends. Call it after routing the real Services, so that those
-    /// take theirs over without a gap.
+    pub fn adopted_frontends(&self) -> usize {
+        self.adopted.values().map(Vec::len).sum()
+    }
+
     pub fn release_adopted(&mut self) {
         self.dirty
             .extend(std::mem::take(&mut self.adopted).into_keys());
+    }
+
+    /// What a Service asks for, whether or not it wins each frontend.
+    pub fn route(
+        &self,
+        name: &Name,
+        cluster: &Cluster,
+        node: &Node,
+        health: &dyn Evictions,
+    ) -> Routes {
+        let (service, slices) = (cluster.service(name), cluster.slices(name));
+        match (self.adopted.get(name), service) {
+            (Some(frontends), _) => adopted::route(frontends, service, slices, health),
+            (None, Some(service)) => route(service, slices, node, health),
+            (None, None) => Routes::default(),
+        }
+    }
+
+    fn next_to_route(&mut self, cluster: &Cluster) -> Option<Name> {
+        while let Some(name) = self.dirty.pop_first() {
+            if cluster.service(&name).is_some() || self.adopted.contains_key(&name) {
+                return Some(name);
+            }
+            self.leaving.insert(name);
+        }
+        self.leaving.pop_first()
     }
 
     /// Routes one Service that was touched, and returns its name and what follows from that.
@@ -86,15 +114,14 @@ impl Router {
         node: &Node,
         health: &dyn Evictions,
     ) -> Option<(Name, Vec<Update>)> {
-        let name = self.dirty.pop_first()?;
-        let service = cluster.service(&name);
-        let (routes, judged) = match (service, self.adopted.get(&name)) {
-            (Some(service), _) => (
-                route(service, cluster.slices(&name), node, health),
-                !service.health_off,
-            ),
-            (None, Some(frontend)) => (route_adopted(frontend, health), frontend.retry),
-            (None, None) => (Routes::default(), false),
+        let name = self.next_to_route(cluster)?;
+        let (service, routes) = (
+            cluster.service(&name),
+            self.route(&name, cluster, node, health),
+        );
+        let judged = match self.adopted.get(&name) {
+            Some(frontends) => adopted::is_judged(frontends),
+            None => service.is_some_and(|service| !service.health_off),
         };
         let old = self.routed.remove(&name).unwrap_or_default();
         let new = Routed {
@@ -118,6 +145,13 @@ impl Router {
                 &mut updates,
             );
         }
+        // A frontend that is only changing hands is no conflict.
+        let stays =
+            |name: &Name| cluster.service(name).is_some() && !self.adopted.contains_key(name);
+        updates.retain(|update| match update {
+            Update::Conflict(conflict) => stays(&conflict.winner) && stays(&conflict.loser),
+            _ => true,
+        });
         for frontend in old
             .frontends
             .iter()
@@ -164,11 +198,7 @@ impl Router {
                 service: service.clone(),
             },
         );
-        updates.extend(
-            conflict
-                .filter(|conflict| !self.adopted.contains_key(&conflict.loser))
-                .map(Update::Conflict),
-        );
+        updates.extend(conflict.map(Update::Conflict));
         match self.claims.winner(&address) {
             Some(winner) if winner == service => updates.push(Update::Program(frontend)),
             Some(winner) if was_winner => _ = self.dirty.insert(winner.clone()),
@@ -294,24 +324,19 @@ impl Router {
         node: &'a Node,
         health: &'a dyn Evictions,
     ) -> impl Iterator<Item = (&'a Name, Frontend)> {
-        let real = cluster.services().map(move |service| {
-            (
-                &service.name,
-                route(service, cluster.slices(&service.name), node, health),
-            )
-        });
-        let adopted = self
+        let nameless = self
             .adopted
-            .iter()
-            .map(move |(name, frontend)| (name, route_adopted(frontend, health)));
-        real.chain(adopted)
-            .flat_map(|(name, routes)| {
-                routes
-                    .frontends
-                    .into_iter()
-                    .map(move |frontend| (name, frontend))
-            })
-            .filter(|(name, frontend)| self.owner(&frontend.address) == Some(name))
+            .keys()
+            .filter(|name| cluster.service(name).is_none());
+        (cluster
+            .services()
+            .map(|service| &service.name)
+            .chain(nameless))
+        .flat_map(move |name| {
+            let frontends = self.route(name, cluster, node, health).frontends;
+            frontends.into_iter().map(move |frontend| (name, frontend))
+        })
+        .filter(|(name, frontend)| self.owner(&frontend.address) == Some(name))
     }
 }
 
@@ -335,43 +360,5 @@ impl Routed {
             .binary_search_by_key(backend, |(backend, _)| *backend)
             .ok()?;
         Some(&self.backends[index].1)
-    }
-}
-
-fn route_adopted(frontend: &Frontend, health: &dyn Evictions) -> Routes {
-    let health = if frontend.retry { health } else { &NoEvictions };
-    let subtract = |pool: &Pool| Pool {
-        drop_when_empty: pool.drop_when_empty,
-        ..eviction::pool(
-            pool.backends.clone(),
-            &[],
-            pool.draining.iter().copied(),
-            health,
-        )
-    };
-    let all: BTreeSet<_> = frontend
-        .pools()
-        .flat_map(|pool| pool.backends.iter().chain(&pool.draining))
-        .collect();
-    Routes {
-        frontends: vec![Frontend {
-            pool: subtract(&frontend.pool),
-            inside: frontend.inside.as_ref().map(subtract),
-            ..frontend.clone()
-        }],
-        // Knowing nothing of them, assume the case in which probes prove least.
-        backends: all
-            .into_iter()
-            .map(|backend| {
-                (
-                    *backend,
-                    Placement {
-                        node: None,
-                        is_pod: true,
-                    },
-                )
-            })
-            .collect(),
-        ..Routes::default()
     }
 }

@@ -224,15 +224,7 @@ impl PortRouter<'_> {
             .all
             .iter()
             .chain(&candidates.serving)
-            .map(|(backend, endpoint)| {
-                (
-                    *backend,
-                    Placement {
-                        node: endpoint.node.clone(),
-                        is_pod: endpoint.is_pod,
-                    },
-                )
-            });
+            .map(|(backend, endpoint)| (*backend, Placement::of(endpoint)));
         routes.backends.extend(placed);
         let all = candidates.all.iter().map(|(backend, _)| *backend).collect();
         eviction::pool(

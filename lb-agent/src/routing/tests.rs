@@ -197,10 +197,11 @@ fn a_change_routes_only_its_own_service() {
 #[test]
 fn a_service_takes_over_an_adopted_frontend_without_a_gap() {
     let (mut cluster, mut router) = (Cluster::default(), Router::default());
-    router.adopt(Frontend {
+    let frontend = Frontend {
         kind: FrontendKind::Adopted,
         ..routes(&web(), pods(2), &[]).frontends.remove(0)
-    });
+    };
+    router.adopt(name("a-name-that-sorts-first"), vec![frontend]);
     drain(&mut router, &cluster);
 
     cluster.apply(
@@ -210,11 +211,9 @@ fn a_service_takes_over_an_adopted_frontend_without_a_gap() {
         }),
         &mut |name| router.touch(name),
     );
-    let mut updates = drain(&mut router, &cluster);
     router.release_adopted();
-    updates.extend(drain(&mut router, &cluster));
 
-    let updates: Vec<_> = updates
+    let updates: Vec<_> = drain(&mut router, &cluster)
         .into_iter()
         .flat_map(|(_, updates)| updates)
         .collect();

@@ -6,11 +6,11 @@ use serde_json::json;
 use tokio::sync::watch;
 
 use super::http::{self, Response};
+use crate::problem::NotReady;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Readiness {
-    /// Why the node's Services cannot be relied on, if they cannot.
-    pub not_ready_reason: Option<String>,
+    pub not_ready: Option<NotReady>,
     /// False once the Node is being removed, so that load balancers drain it.
     pub node_eligible: bool,
 }
@@ -33,13 +33,13 @@ fn answer(path: &str, readiness: &Readiness) -> Response {
     let (is_ok, body) = match path {
         "/livez" => (true, body(true)),
         "/healthz" => {
-            let mut body = body(readiness.not_ready_reason.is_none());
+            let mut body = body(readiness.not_ready.is_none());
             body["nodeEligible"] = readiness.node_eligible.into();
-            if let Some(not_ready_reason) = &readiness.not_ready_reason {
-                body["reason"] = not_ready_reason.as_str().into();
+            if let Some(reason) = &readiness.not_ready {
+                body["reason"] = reason.to_string().into();
             }
             (
-                readiness.not_ready_reason.is_none() && readiness.node_eligible,
+                readiness.not_ready.is_none() && readiness.node_eligible,
                 body,
             )
         }

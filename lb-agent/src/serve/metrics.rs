@@ -100,7 +100,8 @@ metrics! {
     ready: Gauge = "Whether the maps hold a complete set of Services and the hooks are in place",
     health_mode: Labelled<Gauge> ["mode"] = "1 for the mode that health is in",
 
-    source_staleness_seconds: Gauge<f64, AtomicU64> = "Time since the apiserver or the manifests last proved current, or since the start",
+    source_staleness_seconds: Gauge<f64, AtomicU64> = "Time since the apiserver or the manifests last proved current, or since the start. For an apiserver it is that of the worst watch",
+    source_connected: Gauge = "Whether an apiserver answers, be it with refusals, or the manifests can be read",
     source_errors: Counter = "Failed attempts to follow the apiserver or to read the manifests",
     malformed_objects: Counter = "Warnings about objects that were skipped, wholly or in part",
     sync_duration_seconds: Histogram = "Time to apply a full list of Services to the maps",

@@ -91,7 +91,7 @@ impl Port {
                     ready(answer(
                         &name,
                         endpoints,
-                        readiness.borrow().not_ready_reason.is_none(),
+                        readiness.borrow().not_ready.is_none(),
                     ))
                 };
                 Listener(

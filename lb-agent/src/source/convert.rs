@@ -65,7 +65,7 @@ impl Kind {
         let result = match self {
             Self::Service => read(object).and_then(|object| service(object, &mut notes)),
             Self::EndpointSlice => read(object).and_then(|object| slice(object, &mut notes)),
-            Self::Node => read(object).and_then(node),
+            Self::Node => read(object).and_then(|object| node(object, &mut notes)),
         };
         if result.is_ok() && notes.is_empty() {
             return Converted {
@@ -296,7 +296,7 @@ fn endpoint(address: IpAddr, endpoint: wire::Endpoint) -> Result<Endpoint> {
     })
 }
 
-fn node(object: wire::Node) -> Result<Change> {
+fn node(object: wire::Node, notes: &mut Vec<String>) -> Result<Change> {
     let wire::Node {
         metadata,
         spec,
@@ -312,7 +312,10 @@ fn node(object: wire::Node) -> Result<Change> {
     let addresses = of_type("InternalIP")
         .chain(of_type("ExternalIP"))
         .map(|address| ip("status.addresses", &address.address));
-    let mut addresses = addresses.collect::<Result<Vec<_>>>()?;
+    let mut skip = |error| notes.push(format!("{error:#}; skipping that address"));
+    let mut addresses: Vec<_> = addresses
+        .filter_map(|address| address.map_err(&mut skip).ok())
+        .collect();
     addresses.retain(|&address| !is_special(address) && !is_link_local(address));
     let node = Node {
         name: metadata.name.into(),

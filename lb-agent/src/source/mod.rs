@@ -16,7 +16,9 @@ use std::{
 pub struct Status {
     /// The apiserver in use, or the manifests' paths.
     pub location: String,
-    /// When the source last proved to be current.
+    /// Whether it answers, be it with refusals.
+    pub is_connected: bool,
+    /// When the source last proved to be current. For an apiserver, that is its worst watch.
     pub contact: Option<Instant>,
     pub error: Option<String>,
     pub errors: u64,
@@ -36,13 +38,16 @@ impl SharedStatus {
     }
 
     fn succeeded(&self) {
-        self.edit(|status| (status.contact, status.error) = (Some(Instant::now()), None));
+        self.edit(|status| {
+            (status.contact, status.error) = (Some(Instant::now()), None);
+            status.is_connected = true;
+        });
     }
 
     /// True if the error differs from the last one, and so is worth logging.
     fn failed(&self, error: &str) -> bool {
         self.edit(|status| {
-            status.errors += 1;
+            (status.errors, status.is_connected) = (status.errors + 1, false);
             status.error.replace(error.to_owned()).as_deref() != Some(error)
         })
     }

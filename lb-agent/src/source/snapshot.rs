@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use super::printable;
 use crate::{
-    health::{Memory, Mode},
+    health::{Mode, SavedHealth},
     model::{Change, Cluster, Listing, Node, Service, Slice},
 };
 
@@ -28,7 +28,7 @@ const DRAFT: &str = "snapshot.new";
 const MAX_BYTES: u64 = 512 << 20;
 const WRITE_BUFFER: usize = 64 << 10;
 
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Snapshot {
     /// Compared with the one in the maps, to tell whether those are ahead.
     pub revision: u64,
@@ -39,32 +39,41 @@ pub struct Snapshot {
     pub nodes: Vec<Node>,
     pub services: Vec<Arc<Service>>,
     pub slices: Vec<Slice>,
-    pub health: Memory,
+    pub health: SavedHealth,
     /// What the operator has switched health to, overriding the flag.
     pub health_mode: Option<Mode>,
+    /// No Services had been listed yet, so their absence means nothing.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub partial: bool,
 }
 
 impl Snapshot {
     /// Shares the cluster's objects, so that another thread can encode them.
-    pub fn of(
-        cluster: &Cluster,
-        node_name: &str,
-        revision: u64,
-        verdicts: u64,
-        health: Memory,
-        health_mode: Option<Mode>,
-    ) -> Self {
+    pub fn of(cluster: &Cluster, node_name: &str) -> Self {
         Self {
-            revision,
-            verdicts,
+            revision: 0,
+            verdicts: 0,
             node_name: node_name.to_owned(),
             node_count: cluster.node_count(),
             nodes: cluster.nodes().cloned().collect(),
             services: cluster.services().cloned().collect(),
             slices: cluster.all_slices().cloned().collect(),
-            health,
-            health_mode,
+            health: SavedHealth::default(),
+            health_mode: None,
+            partial: false,
         }
+    }
+
+    /// What an agent knows that has none.
+    pub fn empty() -> Self {
+        Self {
+            partial: true,
+            ..Self::of(&Cluster::default(), "")
+        }
+    }
+
+    pub fn own_node(&self) -> Option<&Node> {
+        self.nodes.iter().find(|node| *node.name == *self.node_name)
     }
 
     /// Moves the objects out, as the changes that bring an empty cluster to the saved state.
@@ -357,7 +366,7 @@ mod tests {
                 let (mut cluster, mut router) = (Cluster::default(), crate::routing::Router::default());
                 snapshot.take_changes().for_each(|change| cluster.apply(change, &mut |service| router.touch(service)));
                 while router.poll(&cluster, &Node::named("worker-1"), &snapshot.health).is_some() {}
-                let again = Snapshot::of(&cluster, "worker-1", 1, 1, snapshot.health, None);
+                let again = Snapshot { health: snapshot.health, ..Snapshot::of(&cluster, "worker-1") };
                 prop_assert!(decode_body(&serde_json::to_vec(&again).unwrap()).is_ok());
             }
         }

@@ -1,4 +1,4 @@
-//! Real etcd and kube-apiserver, and an administrator's client for them.
+//! Real kube-apiservers, and an administrator's client for them.
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -9,10 +9,11 @@ use serde_json::{Value, json};
 use ureq::http::{Method, Request, StatusCode};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
+use super::etcd::Etcd;
 use super::identity;
 use super::pki::{Authority, new_key};
 use crate::network::SERVICES;
-use crate::system::{lab_path, tool, write_file};
+use crate::system::{tool, write_file};
 use crate::{Daemon, Family, Host, Protocol, SETTLE, eventually};
 
 const PORT: u16 = 6443;
@@ -21,7 +22,9 @@ const ADMIN_TOKEN: &str = "admin";
 /// Its user has kube-proxy's stock role and nothing more.
 const PROXY_TOKEN: &str = "proxy";
 
-pub(crate) struct ControlPlane {
+pub struct ControlPlane {
+    etcd: Etcd,
+    authority: Authority,
     apiservers: Vec<(SocketAddr, Arc<Daemon>)>,
     kubeconfig: PathBuf,
     client: ureq::Agent,
@@ -30,10 +33,11 @@ pub(crate) struct ControlPlane {
 }
 
 impl ControlPlane {
-    pub(crate) fn start(masters: &[&Host], router: &Host) -> Self {
+    pub(crate) fn start(masters: &[&Host], router: &Host, flags: &[&str]) -> Self {
         // With several apiservers, etcd must not go down with any one of them.
-        let etcd = start_etcd(if let [only] = masters { only } else { router });
+        let etcd = Etcd::start(if let [only] = masters { only } else { router });
         let authority = Authority::new();
+        let authority_file = write_file("pki/ca.crt", authority.certificate());
         let tokens = write_file(
             "pki/tokens.csv",
             format!("{ADMIN_TOKEN},admin,1,system:masters\n{PROXY_TOKEN},system:kube-proxy,2\n"),
@@ -47,8 +51,9 @@ impl ControlPlane {
             let (certificate, key) = authority.issue(address.ip());
             let certificate = write_file(format!("pki/{}.crt", master.name()), certificate);
             let key = write_file(format!("pki/{}.key", master.name()), key);
-            let args = vec![
-                format!("--etcd-servers={etcd}"),
+            let mut args = vec![
+                format!("--etcd-servers={}", etcd.url()),
+                format!("--client-ca-file={}", authority_file.display()),
                 format!("--advertise-address={}", address.ip()),
                 format!("--secure-port={PORT}"),
                 format!("--tls-cert-file={}", certificate.display()),
@@ -65,22 +70,35 @@ impl ControlPlane {
                 "--kubelet-preferred-address-types=InternalIP".to_owned(),
                 "--enable-priority-and-fairness=false".to_owned(),
             ];
+            args.extend(flags.iter().map(ToString::to_string));
             (address, master.spawn(&tool("kube-apiserver"), args))
         };
         let apiservers: Vec<_> = masters.iter().map(start).collect();
 
-        write_kubeconfig("admin.kubeconfig", ADMIN_TOKEN, apiservers[0].0, &authority);
+        write_kubeconfig(
+            "admin.kubeconfig",
+            ADMIN_TOKEN,
+            apiservers[0].0,
+            &authority_file,
+        );
         let control_plane = Self {
-            kubeconfig: write_kubeconfig("kubeconfig", PROXY_TOKEN, apiservers[0].0, &authority),
+            kubeconfig: write_kubeconfig(
+                "kubeconfig",
+                PROXY_TOKEN,
+                apiservers[0].0,
+                &authority_file,
+            ),
             apiservers,
             client: client(&authority),
             router: router.clone(),
+            etcd,
+            authority,
         };
         control_plane.wait_until_ready();
         control_plane
     }
 
-    fn wait_until_ready(&self) {
+    pub fn wait_until_ready(&self) {
         for (address, daemon) in &self.apiservers {
             for path in ["/readyz", "/api/v1/namespaces/default/services/kubernetes"] {
                 eventually("the apiserver is ready", STARTUP, || {
@@ -98,6 +116,31 @@ impl ControlPlane {
 
     pub(crate) fn apiserver(&self, index: usize) -> &Daemon {
         &self.apiservers[index].1
+    }
+
+    pub fn back_up_etcd(&self) {
+        self.etcd.back_up();
+    }
+
+    /// Takes etcd back to the last backup. It is away for `downtime`.
+    pub fn restore_etcd(&self, downtime: Duration) {
+        self.etcd.restore(downtime);
+    }
+
+    /// The files of a certificate and a key for kube-proxy's user, of the kind that MicroK8s issues.
+    pub fn version_1_certificate(&self) -> [PathBuf; 2] {
+        let (certificate, key) = self.authority.issue_version_1("system:kube-proxy");
+        [
+            write_file("pki/old.crt", certificate),
+            write_file("pki/old.key", key),
+        ]
+    }
+
+    /// Asks the first apiserver, and returns the status and the body. The proxies' token is `proxy`.
+    pub fn get(&self, token: &str, path: &str) -> Result<(u16, String), String> {
+        let server = self.apiservers[0].0;
+        let (status, body) = self.exchange(server, token, Method::GET, path, String::new())?;
+        Ok((status.as_u16(), body))
     }
 
     /// Replaces or creates. Server-side apply would refuse a Node with two InternalIPs.
@@ -144,10 +187,25 @@ impl ControlPlane {
         path: &str,
         body: String,
     ) -> Result<(), (Option<StatusCode>, String)> {
+        match self.exchange(server, ADMIN_TOKEN, method, path, body) {
+            Ok((status, _)) if status.is_success() => Ok(()),
+            Ok((status, body)) => Err((Some(status), body)),
+            Err(error) => Err((None, error)),
+        }
+    }
+
+    fn exchange(
+        &self,
+        server: SocketAddr,
+        token: &str,
+        method: Method,
+        path: &str,
+        body: String,
+    ) -> Result<(StatusCode, String), String> {
         let request = Request::builder()
             .method(method)
             .uri(format!("https://{server}{path}"))
-            .header("Authorization", format!("Bearer {ADMIN_TOKEN}"))
+            .header("Authorization", format!("Bearer {token}"))
             .header("Content-Type", "application/json")
             .body(body)
             .expect("a valid request");
@@ -155,44 +213,20 @@ impl ControlPlane {
             let mut response = self.client.run(request)?;
             Ok::<_, ureq::Error>((response.status(), response.body_mut().read_to_string()?))
         };
-        match self.router.netns().enter(exchange) {
-            Ok((status, _)) if status.is_success() => Ok(()),
-            Ok((status, body)) => Err((Some(status), body)),
-            Err(error) => Err((None, error.to_string())),
-        }
+        self.router
+            .netns()
+            .enter(exchange)
+            .map_err(|error| error.to_string())
     }
 }
 
-/// Returns its URL.
-fn start_etcd(host: &Host) -> String {
-    let address = host.port(Family::V4, 2379);
-    let url = format!("http://{address}");
-    let etcd = host.spawn(
-        &tool("etcd"),
-        vec![
-            format!("--data-dir={}", lab_path("etcd").display()),
-            format!("--listen-client-urls={url}"),
-            format!("--advertise-client-urls={url}"),
-            "--unsafe-no-fsync".to_owned(),
-            "--heartbeat-interval=20".to_owned(),
-            "--election-timeout=100".to_owned(),
-        ],
-    );
-    eventually("etcd answers", SETTLE, || {
-        etcd.assert_alive();
-        host.get(address, "/health")
-    });
-    url
-}
-
-fn write_kubeconfig(name: &str, token: &str, server: SocketAddr, authority: &Authority) -> PathBuf {
-    let certificate = write_file("pki/ca.crt", authority.certificate());
+fn write_kubeconfig(name: &str, token: &str, server: SocketAddr, authority: &Path) -> PathBuf {
     let kubeconfig = json!({
         "apiVersion": "v1",
         "kind": "Config",
         "clusters": [{
             "name": "lab",
-            "cluster": { "server": format!("https://{server}"), "certificate-authority": certificate },
+            "cluster": { "server": format!("https://{server}"), "certificate-authority": authority },
         }],
         "users": [{ "name": "lab", "user": { "token": token } }],
         "contexts": [{ "name": "lab", "context": { "cluster": "lab", "user": "lab" } }],
@@ -227,6 +261,15 @@ fn path_of(manifest: &Value) -> String {
         ("Service", namespace, name) => format!("/api/v1/namespaces/{namespace}/services/{name}"),
         ("EndpointSlice", namespace, name) => {
             format!("/apis/discovery.k8s.io/v1/namespaces/{namespace}/endpointslices/{name}")
+        }
+        ("ClusterRole", _, name) => {
+            format!("/apis/rbac.authorization.k8s.io/v1/clusterroles/{name}")
+        }
+        (kind @ ("FlowSchema" | "PriorityLevelConfiguration"), _, name) => {
+            format!(
+                "/apis/flowcontrol.apiserver.k8s.io/v1/{}s/{name}",
+                kind.to_lowercase()
+            )
         }
         (kind, ..) => panic!("the lab cannot write a {kind}"),
     }

@@ -1,6 +1,7 @@
 //! Kubernetes objects, and the places that proxies read them from.
 
 mod apiserver;
+mod etcd;
 mod manifests;
 mod pki;
 mod service;
@@ -8,7 +9,7 @@ mod slices;
 
 use serde_json::Value;
 
-pub(crate) use apiserver::ControlPlane;
+pub use apiserver::ControlPlane;
 pub(crate) use manifests::Manifests;
 pub use service::Service;
 pub use slices::{Endpoint, Slices};
@@ -35,7 +36,7 @@ impl Object for Value {
 
 /// A running [`Source`].
 pub(crate) enum Store {
-    Api(ControlPlane),
+    Api(Box<ControlPlane>),
     Files(Manifests),
 }
 

@@ -1,17 +1,22 @@
 //! Long-running programs that a test can stop, kill, pause and start again.
 
 use std::fs::{self, File};
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::sync::{Mutex, MutexGuard, PoisonError, mpsc};
 use std::thread;
 
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::Pid;
 
 use super::write_file;
 use crate::{SETTLE, eventually};
+
+/// The soft limit that a service starts with.
+const SYSTEMD_DESCRIPTORS: u64 = 1024;
 
 /// A program with a log that spans its restarts. It is killed when dropped.
 pub struct Daemon {
@@ -59,6 +64,16 @@ impl Daemon {
         };
         let mut command = (self.command)();
         command.stdin(Stdio::null()).stdout(log()).stderr(log());
+        let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE).expect("read a limit");
+        let limit = move || {
+            Ok(setrlimit(
+                Resource::RLIMIT_NOFILE,
+                SYSTEMD_DESCRIPTORS,
+                hard,
+            )?)
+        };
+        // SAFETY: it makes one system call, and allocates nothing.
+        unsafe { command.pre_exec(limit) };
         change(&mut command);
         *self.state() = State {
             child: Some(spawn_supervised(command)),

@@ -4,7 +4,7 @@ use std::fs;
 use std::io::Read;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use lb_tests::{Endpoint, Family, Lab, Object, Pod, Proxy, SETTLE, Service, Source, eventually};
 use rustls::pki_types::PrivatePkcs8KeyDer;
@@ -59,6 +59,31 @@ fn with_fake() -> (FakeApiserver, World) {
     let api = start_fake(&w);
     w.start_agent(&[]);
     (api, w)
+}
+
+/// When each request came that starts like this.
+fn requests(api: &FakeApiserver, start: &str) -> Vec<Instant> {
+    let state = api.state();
+    let matching = state
+        .requests
+        .iter()
+        .filter(|(target, _)| target.starts_with(start));
+    matching.map(|(_, time)| *time).collect()
+}
+
+#[test]
+fn a_node_that_cannot_be_fetched_is_all_that_is_asked_for_again() {
+    let w = World::without_agent(from_files());
+    write_kubeconfig(&w, "first");
+    let api = start_fake(&w);
+    api.change(|state| state.node_status = Some(429));
+    w.start_agent(&[]);
+    for code in [429, 500, 503] {
+        api.change(|state| state.node_status = Some(code));
+        w.wait_for_log(&["WARN", &format!("status {code}")]);
+    }
+    assert!(requests(&api, "/api/v1/nodes/master").len() >= 3);
+    assert_eq!(requests(&api, "/api/v1/services?&watch").len(), 1);
 }
 
 #[test]
@@ -124,6 +149,7 @@ fn an_expired_watch_and_a_rotated_token_end_in_exactly_the_apiservers_set() {
     api.change(|state| {
         state.token = "second".to_owned();
         state.objects = objects(&w, &[(&w.web, &w.backends)]);
+        state.restart();
     });
     w.wait_for_log(&["WARN", "401"]);
     assert_eq!(w.has_backends(&extra, &w.backends), Ok(()));
@@ -139,13 +165,15 @@ fn an_overloaded_apiserver_is_asked_ever_less_often() {
     api.change(|state| {
         state.is_overloaded = true;
         state.objects = objects(&w, &[(&w.web, &w.backends[1..])]);
+        state.requests.clear();
+        state.restart();
     });
     w.wait_for_log(&["WARN", "429"]);
     // A busy machine can only lengthen a wait.
-    eventually("the agent waits a second between lists", SETTLE, || {
-        let state = api.state();
-        assert!(state.lists.len() < 10, "{:?}", state.lists);
-        state.lists[1..]
+    eventually("the agent waits a second between requests", SETTLE, || {
+        let times = requests(&api, "/api/v1/services?&watch");
+        assert!(times.len() < 10, "{times:?}");
+        times
             .windows(2)
             .any(|pair| pair[1] - pair[0] > Duration::from_secs(1))
     });
@@ -164,12 +192,12 @@ fn nothing_is_pruned_while_the_slices_are_slow_to_arrive() {
     fs::remove_file(w.here().agent().state_dir().join("snapshot")).unwrap();
     api.change(|state| {
         state.holds_slices = true;
-        state.lists.clear();
+        state.requests.clear();
         state.objects = objects(&w, &[(&w.web, &w.backends[..2])]);
     });
     w.start_agent(&[]);
     eventually("the Services have been listed", SETTLE, || {
-        !api.state().lists.is_empty()
+        !requests(&api, "/api/v1/services?&labelSelector").is_empty()
     });
     traffic.finish();
     assert_eq!(w.has_backends(&w.web, &w.backends), Ok(()));
@@ -179,7 +207,7 @@ fn nothing_is_pruned_while_the_slices_are_slow_to_arrive() {
 }
 
 #[test]
-fn a_silent_apiserver_is_left_for_a_learned_one_and_evicted() {
+fn a_silent_apiserver_is_evicted_and_left_for_a_learned_one_until_it_is_back() {
     let w = World::start(Lab::builder().source(Source::ApiServers(3)), &[]);
     let apiservers = |state: &str| {
         let backends = w.here().agent().backends().into_iter();
@@ -199,6 +227,13 @@ fn a_silent_apiserver_is_left_for_a_learned_one_and_evicted() {
     });
     w.move_web_to(&w.backends[..1]);
     traffic.finish();
+
+    master.restore();
+    let given = format!("https://{}/", master.port(Family::V4, API_PORT));
+    eventually("the agent has returned", 3 * SETTLE, || {
+        w.here().agent().json::<Value>("status")["source"]["location"] == given
+    });
+    w.move_web_to(&w.backends);
 }
 
 #[test]

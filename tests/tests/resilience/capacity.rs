@@ -67,3 +67,22 @@ fn five_hundred_pods_come_and_go_and_each_first_packet_is_served() {
     traffic.finish();
     w.wait_for_inventory(&before);
 }
+
+/// The lab starts every daemon with systemd's limit of 1,024 descriptors, and each link takes two.
+#[test]
+fn more_links_than_systemd_allows_descriptors_for_are_all_attached() {
+    let w = World::start(from_files(), &[]);
+    let pairs = (0..260).map(|n| format!("link add a{n} up type veth peer name b{n} netns outside\nlink add c{n} up type veth peer name d{n} netns outside\n"));
+    w.here().ip(&pairs.collect::<String>());
+    eventually("all are attached", 3 * SETTLE, || {
+        assert_eq!(
+            w.here().metric(r#"holdfast_tc_interfaces{mode="failed"}"#),
+            0.0
+        );
+        w.here().metric(r#"holdfast_tc_interfaces{mode="tcx"}"#) > 520.0
+    });
+    w.servers[2].stop();
+    eventually("probes still find a death", SETTLE, || {
+        w.here().metric("holdfast_evictions_total") > 0.0
+    });
+}

@@ -3,6 +3,8 @@
 mod apiserver;
 mod bad_input;
 mod capacity;
+mod contract;
+mod credentials;
 mod fake_apiserver;
 mod floods;
 mod flow_tables;
@@ -11,10 +13,12 @@ mod kernel;
 mod listeners;
 mod manifests;
 mod restarts;
+mod second_agent;
 mod snapshot;
 mod tampering;
 mod traffic;
 mod uninstall;
+mod watches;
 mod world;
 
 /// The choices of the random tests. `LAB_SEED` picks other ones.

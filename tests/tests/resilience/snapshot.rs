@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use lb_tests::{Family, Protocol, SETTLE, eventually};
 use nix::mount::{MsFlags, mount};
+use serde_json::{Value, json};
 
 use crate::world::{PORT, TARGET, World, from_files, with_apiserver};
 
@@ -74,6 +75,67 @@ fn a_crash_keeps_verdicts_that_were_not_saved_yet() {
     w.restart_agent(&[]);
     w.backends[1].serve(TARGET);
     w.wait_for_backends(&w.web, &w.backends);
+}
+
+#[test]
+fn a_crash_during_churn_keeps_the_health_check_port_the_nodes_and_the_health_switch() {
+    let w = World::without_agent(with_apiserver());
+    let local = w
+        .lab
+        .service("local")
+        .tcp_and_udp(PORT, TARGET)
+        .load_balancer(w.here().virtual_ips());
+    let local = local.spec(json!({ "externalTrafficPolicy": "Local" }));
+    w.lab.apply(&local);
+    w.lab.apply(&local.slices(&w.backends));
+    w.lab.delete(&w.web);
+    w.start_agent(&[]);
+    eventually("the other node is known", SETTLE, || {
+        fs::read_to_string(snapshot(&w)).is_ok_and(|text| text.contains(r#""name":"master""#))
+    });
+    crash_unsaved(&w, || {
+        w.lab.apply(&local.slices(&w.backends[..2]));
+        w.wait_for_backends(&local, &w.backends[..2]);
+    });
+    w.lab.apiserver(0).kill();
+
+    w.start_agent(&[]);
+    assert_eq!(w.has_backends(&local, &w.backends[..2]), Ok(()));
+    let port = w.here().port(Family::V4, local.health_check_port());
+    let check = eventually("the health-check port answers", SETTLE, || {
+        w.lab.outside().get(port, "/healthz")
+    });
+    assert!(
+        check.status == 200 && check.body.contains(r#""localEndpoints": 1"#),
+        "{check:?}"
+    );
+    eventually("the closed kubelet port has answered", SETTLE, || {
+        w.here()
+            .metric(r#"holdfast_probes_total{outcome="refused"}"#)
+            > 1.0
+    });
+    w.lab.node(0).cut();
+    // Only probes of its node can evict a plain UDP backend.
+    w.wait_for_log(&["the node master has gone silent"]);
+    w.wait_for_backends(&local, &w.backends[..1]);
+
+    w.here().agent().try_run(&["health", "off"]).unwrap();
+    eventually("the switch is saved", SETTLE, || {
+        fs::read_to_string(snapshot(&w))
+            .unwrap()
+            .contains(r#""health_mode":"off""#)
+    });
+    w.here().proxy().kill();
+    w.start_agent(&[]);
+    assert_eq!(
+        w.here().agent().json::<Value>("status")["healthMode"],
+        "off"
+    );
+    let backends = w
+        .here()
+        .agent()
+        .programmed_backends(local.cluster_ip(Family::V4, PORT));
+    assert!(!backends.contains(&w.backends[2].port(Family::V4, TARGET)));
 }
 
 #[test]

@@ -4,26 +4,32 @@ use std::collections::VecDeque;
 
 use lb_common::Counter;
 
+use crate::problem::Problem;
+
 /// One reading is taken each second.
 const READINGS: usize = 61;
 
 /// Each counter, with what it counts and the cure.
-const SIGNS: [(Counter, &str); 4] = [
+const SIGNS: [(Counter, &str, &str); 4] = [
     (
         Counter::DropPortsExhausted,
-        "new flows were dropped because no source port toward their backend was free; add backends",
+        "new flows were dropped because no source port toward their backend was free",
+        "add backends",
     ),
     (
         Counter::FlowTableFull,
-        "attempts to store an established flow found the table full; raise --max-flows",
+        "attempts to store an established flow found the table full",
+        "raise --max-flows",
     ),
     (
         Counter::DropNoRoom,
-        "new flows were dropped because established ones filled both tables; raise --max-flows",
+        "new flows were dropped because established ones filled both tables",
+        "raise --max-flows",
     ),
     (
         Counter::EvictedWaiting,
-        "young flows had to make way while they awaited a packet; unless this is a flood, raise --max-recent-flows",
+        "young flows had to make way while they awaited a packet",
+        "unless this is a flood, raise --max-recent-flows",
     ),
 ];
 
@@ -35,10 +41,10 @@ impl Pressure {
         if self.0.len() == READINGS {
             self.0.pop_front();
         }
-        self.0.push_back(SIGNS.map(|(counter, _)| total(counter)));
+        self.0.push_back(SIGNS.map(|(counter, ..)| total(counter)));
     }
 
-    pub fn problems(&self) -> Vec<String> {
+    pub fn problems(&self) -> Vec<Problem> {
         let (Some(first), Some(last)) = (self.0.front(), self.0.back()) else {
             return Vec::new();
         };
@@ -49,7 +55,9 @@ impl Pressure {
         growth
             .zip(SIGNS)
             .filter(|(count, _)| *count > 0)
-            .map(|(count, (_, text))| format!("in the last minute, {count} {text}"))
+            .map(|(count, (_, text, cure))| {
+                Problem::new(format!("in the last minute, {count} {text}"), cure)
+            })
             .collect()
     }
 }
@@ -68,12 +76,15 @@ mod tests {
             });
             pressure.problems()
         };
-        assert_eq!(read(100), [""; 0]);
+        assert_eq!(read(100), []);
         for _ in 0..60 {
             let problems = read(103);
             assert_eq!(problems.len(), 1);
-            assert!(problems[0].contains("3 new flows") && problems[0].contains("source port"));
+            assert!(
+                problems[0].finding.contains("3 new flows")
+                    && problems[0].finding.contains("source port")
+            );
         }
-        assert_eq!(read(103), [""; 0]);
+        assert_eq!(read(103), []);
     }
 }

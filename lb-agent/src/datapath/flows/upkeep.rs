@@ -22,6 +22,7 @@ use crate::datapath::{
     observe::Counters,
     state::Shared,
 };
+use crate::problem::Problem;
 
 const TICK: Duration = Duration::from_secs(1);
 /// A burst can fill a hash map within a tick, so their room is looked at this often in each.
@@ -32,7 +33,7 @@ const CENSUS_INTERVAL: Duration = Duration::from_secs(30);
 #[derive(Default)]
 pub struct Report {
     pub fill: Vec<Fill>,
-    pub problems: Vec<String>,
+    pub problems: Vec<Problem>,
     /// When the hash maps were last walked.
     pub census_at: Option<Instant>,
     /// The addresses to which the node's own sockets had flows there.
@@ -230,6 +231,8 @@ impl Upkeep {
         let mut report = self.report.lock();
         report.fill = established.chain(young).collect();
         report.problems = self.pressure.problems();
-        report.problems.extend(self.error.clone());
+        report
+            .problems
+            .extend(self.error.as_ref().map(Problem::without_cure));
     }
 }

@@ -13,7 +13,7 @@ use aya_obj::generated::{
 };
 use rtnetlink::Handle;
 
-use super::{InterfaceStatus, clsact, roles::Device};
+use super::{InterfaceStatus, TcStatus, XdpStatus, clsact, roles::Device};
 use crate::{
     datapath::{
         Repairs,
@@ -183,7 +183,7 @@ impl Attacher {
                 tracing::warn!("{}: {problem}", printable(&attachment.device.name))
             }
             _ => tracing::debug!(
-                role = attachment.device.role(),
+                role = %attachment.device.role(),
                 "attached to {}",
                 printable(&attachment.device.name)
             ),
@@ -353,20 +353,18 @@ impl Attacher {
         let status = |(&index, attachment): (&u32, &Attachment)| InterfaceStatus {
             name: printable(&attachment.device.name),
             index,
-            role: attachment.device.role().to_owned(),
+            role: attachment.device.role(),
             tc: match attachment.tc {
-                Ok(_) if attachment.uses_tcx => "tcx",
-                Ok(_) => "clsact",
-                Err(_) => "failed",
-            }
-            .to_owned(),
+                Ok(_) if attachment.uses_tcx => TcStatus::Tcx,
+                Ok(_) => TcStatus::Clsact,
+                Err(_) => TcStatus::Failed,
+            },
             xdp: match (&attachment.xdp, attachment.device.xdp) {
-                (Err(_), _) => "failed",
-                (_, XdpMode::Off) => "off",
-                (_, XdpMode::Native) => "native",
-                (_, XdpMode::Generic) => "generic",
-            }
-            .to_owned(),
+                (Err(_), _) => XdpStatus::Failed,
+                (_, XdpMode::Off) => XdpStatus::Off,
+                (_, XdpMode::Native) => XdpStatus::Native,
+                (_, XdpMode::Generic) => XdpStatus::Generic,
+            },
             problem: attachment.problem(),
         };
         self.attached.iter().map(status).collect()

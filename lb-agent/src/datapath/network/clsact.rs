@@ -136,3 +136,12 @@ pub async fn detach_all(pins: &Pins) -> Result<()> {
     }
     Ok(())
 }
+
+/// Removes the marks, and leaves the filters.
+pub fn forget_filters(pins: &Pins) -> Result<()> {
+    let is_mark = |name: &&String| name.starts_with(FILTERS_MARK) || name.starts_with(QDISC_MARK);
+    pins.names()?
+        .iter()
+        .filter(is_mark)
+        .try_for_each(|name| pins.remove(name))
+}

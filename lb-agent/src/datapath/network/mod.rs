@@ -11,6 +11,7 @@ mod host_routes;
 mod kube_proxy;
 mod mirror;
 mod roles;
+mod status;
 mod sysctls;
 mod topology;
 
@@ -19,7 +20,6 @@ use std::{net::IpAddr, time::Duration};
 use anyhow::{Context, Result};
 use aya::Ebpf;
 use lb_common::{Address, Interface, NodePorts, Settings, State, maps};
-use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use self::{
@@ -27,7 +27,11 @@ use self::{
     roles::Plan, topology::Watcher,
 };
 pub use self::{
-    attach::has_tcx, clsact::detach_all, host::NodeSockets, host_link::remove_host_link,
+    attach::has_tcx,
+    clsact::{detach_all, forget_filters},
+    host::NodeSockets,
+    host_link::remove_host_link,
+    status::{InterfaceStatus, Network, TcStatus, XdpStatus},
 };
 use super::{
     Repairs,
@@ -39,32 +43,6 @@ use super::{
 };
 
 const AUDIT_INTERVAL: Duration = Duration::from_millis(500);
-
-/// What the interface task has found and done.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Network {
-    pub interfaces: Vec<InterfaceStatus>,
-    pub node_port_addresses: Vec<IpAddr>,
-    pub node_sockets: NodeSockets,
-    pub problems: Vec<String>,
-    /// How often an uplink has come back up.
-    pub uplinks_restored: u64,
-    /// Since the agent started.
-    pub repairs: Repairs,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct InterfaceStatus {
-    pub name: String,
-    pub index: u32,
-    pub role: String,
-    /// `tcx`, `clsact` or `failed`.
-    pub tc: String,
-    /// `off`, `native`, `generic` or `failed`.
-    pub xdp: String,
-    pub problem: Option<String>,
-}
 
 /// What the interface task shares with the rest of the agent.
 pub struct Inputs {

@@ -9,11 +9,13 @@ use std::{collections::BTreeMap, net::IpAddr};
 use bytemuck::Zeroable;
 use lb_common::{Address, Interface, NodePorts, Role};
 
+use super::status::InterfaceRole;
 use super::{
     host_link::{HOOKED_END, ROUTED_END},
     topology::{Link, LinkAddress, Topology},
 };
 use crate::datapath::options::{NodePortAddresses, Options, XdpMode};
+use crate::problem::Problem;
 
 /// Their ports are hooked in their stead.
 const SWITCHES: [&str; 3] = ["bridge", "openvswitch", "vrf"];
@@ -42,7 +44,7 @@ pub struct Plan {
     pub primary: [Option<IpAddr>; 2],
     /// Every address of the node, with who reaches NodePorts on it.
     pub addresses: BTreeMap<IpAddr, u32>,
-    pub problems: Vec<String>,
+    pub problems: Vec<Problem>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -70,13 +72,13 @@ impl Device {
         self.interface.role == Role::UPLINK
     }
 
-    pub fn role(&self) -> &'static str {
+    pub fn role(&self) -> InterfaceRole {
         match self.interface.role {
-            Role::POD => "pod",
-            Role::UPLINK => "uplink",
-            Role::TUNNEL => "tunnel",
-            Role::HOST => "host",
-            _ => "other",
+            Role::POD => InterfaceRole::Pod,
+            Role::UPLINK => InterfaceRole::Uplink,
+            Role::TUNNEL => InterfaceRole::Tunnel,
+            Role::HOST => InterfaceRole::Host,
+            _ => InterfaceRole::Other,
         }
     }
 }
@@ -279,7 +281,7 @@ impl Node<'_> {
             .collect()
     }
 
-    fn unknown_names(&self) -> Vec<String> {
+    fn unknown_names(&self) -> Vec<Problem> {
         let named = [
             ("--uplink", &self.options.uplink),
             ("--xdp-interface", &self.options.xdp_interface),
@@ -291,7 +293,9 @@ impl Node<'_> {
             named.filter(|(_, name)| !self.topology.links.values().any(|link| link.name == **name));
         unknown
             .map(|(flag, name)| {
-                format!("{flag} names {name:?}, and there is no such interface yet")
+                Problem::without_cure(format!(
+                    "{flag} names {name:?}, and there is no such interface yet"
+                ))
             })
             .collect()
     }
@@ -343,7 +347,7 @@ mod tests {
             .map(|device| {
                 (
                     device.name.as_str(),
-                    device.role(),
+                    device.role().into(),
                     device.interface.direct != 0,
                 )
             })

@@ -1,10 +1,12 @@
 //! The settings that the node must have on. The agent reports them and changes none.
 
 use super::topology::Topology;
+use crate::problem::Problem;
 
 pub struct Sysctl {
     pub name: &'static str,
     without_it: &'static str,
+    cure: &'static str,
 }
 
 /// By family, IPv4 first.
@@ -38,14 +40,17 @@ pub fn needed(topology: &Topology, families: [bool; 2]) -> Vec<Sysctl> {
         if families[family] || is_bridged {
             needed.push(Sysctl {
                 name: FORWARDING[family],
-                without_it: "no packet is forwarded to a backend; set it to 1",
+                without_it: "no packet is forwarded to a backend",
+                cure: "set it to 1",
             });
         }
         if is_bridged {
-            let without_it = "netfilter sees only one direction of a flow between two pods on the bridge; load br_netfilter and set it to 1";
+            let without_it =
+                "netfilter sees only one direction of a flow between two pods on the bridge";
             needed.push(Sysctl {
                 name: BRIDGE_NETFILTER[family],
                 without_it,
+                cure: "load br_netfilter and set it to 1",
             });
         }
     }
@@ -57,8 +62,11 @@ impl Sysctl {
         is_on(self.name)
     }
 
-    pub fn problem(&self) -> String {
-        format!("{} is off, so {}", self.name, self.without_it)
+    pub fn problem(&self) -> Problem {
+        Problem::new(
+            format!("{} is off, so {}", self.name, self.without_it),
+            self.cure,
+        )
     }
 }
 

@@ -63,7 +63,11 @@ impl ServiceMaps {
                     .get(&main)
                     .is_some_and(|main| main.value.has_inside != 0)
             {
-                let entry = found.into_entry();
+                let (count, entry) = (found.value.backends, found.into_entry());
+                if entry.value.backends < count {
+                    // The audit would remove the last slots while the count still covers them.
+                    self.frontends.put(&key, &entry.value)?;
+                }
                 self.used.add(&entry);
                 self.wanted.insert(key, entry);
             }

@@ -7,9 +7,11 @@
 mod audit;
 mod entry;
 #[cfg(test)]
+pub mod fake;
+#[cfg(test)]
 mod tests;
 
-use std::{collections::BTreeMap, fmt, io, net::IpAddr};
+use std::{collections::BTreeMap, io, net::IpAddr};
 
 use anyhow::Result;
 use foldhash::{HashMap, HashSet};
@@ -23,7 +25,7 @@ use super::{
         table::{Map, Table},
     },
 };
-use crate::model::{self, Frontend, SocketAddress};
+use crate::model::{self, Frontend, Overflow, SocketAddress};
 
 /// A frontend that does not fit whole leaves this fraction of `lb_backends` to those that do.
 const RESERVE_DIVISOR: usize = 8;
@@ -43,33 +45,6 @@ struct Usage {
     /// They count against the room for backends, so that `lb_members` never needs more.
     draining: usize,
     sources: usize,
-}
-
-/// What did not fit.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Overflow {
-    Frontends,
-    Backends { served: usize, wanted: usize },
-    SourceRanges,
-}
-
-impl fmt::Display for Overflow {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Frontends => write!(
-                f,
-                "is not served, because lb_frontends is full; raise --max-frontends"
-            ),
-            Self::Backends { served, wanted } => write!(
-                f,
-                "has only {served} of its {wanted} backends, because lb_backends is full; raise --max-backends"
-            ),
-            Self::SourceRanges => write!(
-                f,
-                "admits only some of its source ranges, because lb_sources is full; raise --max-source-ranges"
-            ),
-        }
-    }
 }
 
 impl ServiceMaps {
@@ -125,8 +100,9 @@ impl ServiceMaps {
         self.used.subtract(&old);
         new.slots = arrange(&old.slots, &new.slots, self.room_for(&old, &new, overflow));
         new.value.backends = new.slots.len() as u32;
-        if new.slots.len() + new.draining.len() > self.free_backends() {
+        if !new.draining.is_empty() && new.slots.len() + new.draining.len() > self.free_backends() {
             new.draining = Box::default();
+            overflow.get_or_insert(Overflow::Draining);
         }
         let room = self.sources.capacity().saturating_sub(self.used.sources);
         if new.ranges.len() > room {
@@ -260,9 +236,10 @@ impl ServiceMaps {
         self.addresses_at(address).next().is_some()
     }
 
-    pub fn frontends(&self) -> impl Iterator<Item = Frontend> {
+    pub fn frontends(&self) -> BTreeMap<SocketAddress, Frontend> {
         self.addresses()
-            .filter_map(|address| self.frontend(&address))
+            .filter_map(|address| Some((address, self.frontend(&address)?)))
+            .collect()
     }
 
     fn frontend(&self, address: &SocketAddress) -> Option<Frontend> {
@@ -272,15 +249,6 @@ impl ServiceMaps {
                 .get(&key)?
                 .to_frontend(*address, self.wanted.get(&inside_key)),
         )
-    }
-
-    pub fn holds(&self, frontend: &Frontend) -> bool {
-        self.frontend(&frontend.address).is_some_and(|held| {
-            Frontend {
-                kind: frontend.kind,
-                ..held
-            } == *frontend
-        })
     }
 
     pub fn read_backends(&self, address: &SocketAddress) -> Vec<model::Backend> {

@@ -1,15 +1,13 @@
 //! Properties of the whole way from changes to map writes, over maps in memory.
 
-use std::{
-    cell::RefCell,
-    collections::{BTreeMap, BTreeSet},
-    rc::Rc,
-};
+use std::{cell::RefCell, collections::BTreeSet, rc::Rc};
 
-use bytemuck::Pod;
 use proptest::{collection::vec, option, prelude::*};
 
-use super::*;
+use super::{
+    fake::{Contents, Kernel},
+    *,
+};
 use crate::{
     model::{
         Change, Cluster, Endpoint, Node, Protocol, Service, ServicePort, Slice, SlicePort,
@@ -17,158 +15,6 @@ use crate::{
     },
     routing::{NoEvictions, Router, Update},
 };
-
-/// Runs after every write, as a packet might.
-type Watcher = Rc<RefCell<Option<Box<dyn Fn()>>>>;
-
-#[derive(Clone)]
-struct Fake<K, V> {
-    entries: Rc<RefCell<BTreeMap<K, V>>>,
-    capacity: usize,
-    watcher: Watcher,
-}
-
-impl<K, V> Fake<K, V> {
-    fn new(capacity: usize, watcher: &Watcher) -> Self {
-        Self {
-            entries: Rc::default(),
-            capacity,
-            watcher: watcher.clone(),
-        }
-    }
-
-    fn written(&self) -> io::Result<()> {
-        self.watcher.borrow().iter().for_each(|watch| watch());
-        Ok(())
-    }
-}
-
-impl<K: Pod + Ord, V: Pod> Map<K, V> for Fake<K, V> {
-    fn capacity(&self) -> usize {
-        self.capacity
-    }
-
-    fn get(&self, key: &K) -> Option<V> {
-        self.entries.borrow().get(key).copied()
-    }
-
-    fn put(&self, key: &K, value: &V) -> io::Result<()> {
-        self.entries.borrow_mut().insert(*key, *value);
-        assert!(
-            self.entries.borrow().len() <= self.capacity,
-            "a write went past the map's capacity"
-        );
-        self.written()
-    }
-
-    fn delete(&self, key: &K) -> io::Result<()> {
-        self.entries.borrow_mut().remove(key);
-        self.written()
-    }
-
-    fn scan(&self, visit: &mut dyn FnMut(K, V)) -> io::Result<()> {
-        self.entries
-            .borrow()
-            .clone()
-            .into_iter()
-            .for_each(|(key, value)| visit(key, value));
-        Ok(())
-    }
-}
-
-#[derive(Clone)]
-struct Kernel {
-    frontends: Fake<FrontendKey, Value>,
-    backends: Fake<SlotKey, Backend>,
-    members: Fake<MemberKey, u32>,
-    sources: Fake<RangeKey, u32>,
-}
-
-/// The maps' contents, less the order of the slots.
-type Contents = (
-    BTreeMap<FrontendKey, Value>,
-    Vec<(FrontendKey, Backend)>,
-    Vec<MemberKey>,
-    Vec<RangeKey>,
-);
-
-impl Kernel {
-    fn new(capacity: usize) -> Self {
-        let watcher = Watcher::default();
-        Self {
-            frontends: Fake::new(capacity, &watcher),
-            backends: Fake::new(capacity, &watcher),
-            members: Fake::new(capacity, &watcher),
-            sources: Fake::new(capacity, &watcher),
-        }
-    }
-
-    fn adopt(&self) -> ServiceMaps {
-        let Self {
-            frontends,
-            backends,
-            members,
-            sources,
-        } = self.clone();
-        let mut maps = ServiceMaps {
-            frontends: Box::new(frontends),
-            backends: Box::new(backends),
-            members: Box::new(members),
-            sources: Box::new(sources),
-            wanted: BTreeMap::new(),
-            used: Usage::default(),
-        };
-        maps.read_back().unwrap();
-        maps
-    }
-
-    fn contents(&self) -> Contents {
-        let mut slots: Vec<_> = self
-            .backends
-            .entries
-            .borrow()
-            .iter()
-            .map(|(key, backend)| (key.frontend, *backend))
-            .collect();
-        slots.sort();
-        (
-            self.frontends.entries.borrow().clone(),
-            slots,
-            self.members.entries.borrow().keys().copied().collect(),
-            self.sources.entries.borrow().keys().copied().collect(),
-        )
-    }
-
-    /// Every backend that a packet could be sent to. Panics if one could find a slot empty.
-    fn reachable(&self) -> BTreeSet<(FrontendKey, Backend)> {
-        let mut reachable = BTreeSet::new();
-        for (&frontend, value) in self.frontends.entries.borrow().iter() {
-            assert!(
-                value.has_inside == 0
-                    || self
-                        .frontends
-                        .get(&FrontendKey {
-                            audience: Audience::INSIDE,
-                            ..frontend
-                        })
-                        .is_some()
-            );
-            reachable.extend((0..value.backends).map(|slot| {
-                (
-                    frontend,
-                    self.backends
-                        .get(&SlotKey { frontend, slot })
-                        .expect("a slot is empty"),
-                )
-            }));
-        }
-        reachable
-    }
-
-    fn watch(&self, watcher: Option<Box<dyn Fn()>>) {
-        *self.frontends.watcher.borrow_mut() = watcher;
-    }
-}
 
 struct Proxy {
     kernel: Kernel,
@@ -331,7 +177,10 @@ proptest! {
         let adopted = proxy.kernel.adopt();
         prop_assert_eq!(&adopted.wanted, &proxy.maps.wanted);
         prop_assert_eq!(proxy.kernel.contents(), before);
-        prop_assert!(proxy.router.frontends(&proxy.cluster, &Node::named("n0"), &NoEvictions).all(|(_, frontend)| adopted.holds(&frontend)));
+        let node = Node::named("n0");
+        let routed = proxy.router.frontends(&proxy.cluster, &node, &NoEvictions);
+        let routed = routed.map(|(_, frontend)| (frontend.address, Frontend { kind: model::FrontendKind::Adopted, ..frontend }));
+        prop_assert_eq!(adopted.frontends(), routed.collect());
     }
 
     #[test]

@@ -23,6 +23,7 @@ use super::{
     pins::Pins,
     preflight::Cgroup,
 };
+use crate::problem::Problem;
 
 /// Those that undo a rewrite come before those that make one.
 const HOOKS: [(&str, bpf_attach_type); 9] = [
@@ -41,7 +42,7 @@ pub struct SocketHooks {
     /// Each with its program.
     links: Vec<(Link, OwnedFd)>,
     connected: Table<u64, Connection>,
-    problem: Option<String>,
+    problem: Option<Problem>,
     /// The links are made again through its descriptor.
     _cgroup: Cgroup,
 }
@@ -93,8 +94,8 @@ impl SocketHooks {
         })
     }
 
-    pub fn problem(&self) -> Option<&str> {
-        self.problem.as_deref()
+    pub fn problem(&self) -> Option<&Problem> {
+        self.problem.as_ref()
     }
 
     pub fn audit(&mut self, pins: &Pins) -> Result<Repairs> {

@@ -12,7 +12,7 @@ use std::{
 
 use self::nodes::NodeRecord;
 use super::{
-    Cause, Memory, Mode, Moment, Outcome, Probe, Settings, State, Traffic,
+    Cause, Mode, Moment, Outcome, Probe, SavedHealth, Settings, State, Traffic,
     probe::{Subject, can_probe},
     schedule::Schedule,
     series::{Failure, Series},
@@ -59,9 +59,9 @@ pub struct Monitor {
     reviews: BTreeSet<(Moment, Backend)>,
     events: VecDeque<Event>,
     /// Applied to backends and nodes as they are first tracked.
-    remembered: Memory,
-    /// Grows whenever [`Monitor::memory`] would change.
-    memory_version: u64,
+    remembered: SavedHealth,
+    /// Grows whenever [`Monitor::saved`] would change.
+    saved_version: u64,
 }
 
 #[derive(Default)]
@@ -84,8 +84,8 @@ impl Monitor {
             nodes: BTreeMap::new(),
             reviews: BTreeSet::new(),
             events: VecDeque::new(),
-            remembered: Memory::default(),
-            memory_version: 0,
+            remembered: SavedHealth::default(),
+            saved_version: 0,
         }
     }
 
@@ -165,7 +165,7 @@ impl Monitor {
     }
 
     /// Sets what is remembered of the backends and nodes that are tracked from now on.
-    pub fn recall_from(&mut self, memory: Memory) {
+    pub fn recall_from(&mut self, memory: SavedHealth) {
         self.remembered = memory;
     }
 
@@ -226,7 +226,7 @@ impl Monitor {
         };
         let was_proven = record.probes.proven;
         record.probes.on_outcome(probe.sent_at, outcome);
-        self.memory_version += u64::from(was_proven != record.probes.proven);
+        self.saved_version += u64::from(was_proven != record.probes.proven);
         let traffic = if record.probes.passes > 0 {
             Traffic::default()
         } else {
@@ -297,6 +297,10 @@ impl Monitor {
         }
     }
 
+    pub fn has_events(&self) -> bool {
+        !self.events.is_empty()
+    }
+
     pub fn poll_event(&mut self) -> Option<Event> {
         self.events.pop_front()
     }
@@ -359,7 +363,7 @@ impl Monitor {
                 to: new.state,
                 evidence,
             });
-            self.memory_version += 1;
+            self.saved_version += 1;
         }
         self.reviews.remove(&(old.review_at, *backend));
         if new.review_at > now {

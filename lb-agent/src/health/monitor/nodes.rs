@@ -172,7 +172,7 @@ impl Monitor {
             outcome
         };
         node.probes.on_outcome(probe.sent_at, outcome);
-        self.memory_version += u64::from(was_proven != node.probes.proven);
+        self.saved_version += u64::from(was_proven != node.probes.proven);
 
         let probes = &node.probes;
         let is_silent = if node.is_silent {
@@ -255,7 +255,7 @@ impl Monitor {
             node: name.clone(),
             is_silent,
         });
-        self.memory_version += 1;
+        self.saved_version += 1;
         if is_silent {
             self.events.push_back(Event::NeedNode(name.clone()));
         } else {

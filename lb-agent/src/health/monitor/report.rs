@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{Monitor, Observer};
 use crate::{
     health::{
-        Cause, Memory, Moment, State, memory::SavedEviction, series::Failure, verdict::Evidence,
+        Cause, Moment, SavedHealth, State, saved::SavedEviction, series::Failure, verdict::Evidence,
     },
     model::Backend,
 };
@@ -80,12 +80,12 @@ impl Monitor {
         self.nodes.values().filter(|node| node.is_silent).count()
     }
 
-    pub fn memory_version(&self) -> u64 {
-        self.memory_version
+    pub fn saved_version(&self) -> u64 {
+        self.saved_version
     }
 
-    pub fn memory(&self, now: Moment) -> Memory {
-        let mut memory = Memory::default();
+    pub fn saved(&self, now: Moment) -> SavedHealth {
+        let mut memory = SavedHealth::default();
         for (&backend, record) in &self.backends {
             if record.probes.proven {
                 memory.proven.insert(backend);

@@ -3,4 +3,4 @@
 mod budget;
 mod properties;
 mod verdicts;
-mod world;
+pub mod world;

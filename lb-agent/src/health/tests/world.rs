@@ -138,7 +138,7 @@ impl World {
 
     /// A new agent, with what the old one saved.
     pub fn restart(&mut self) {
-        let saved = serde_json::to_string(&self.monitor.memory(self.now)).unwrap();
+        let saved = serde_json::to_string(&self.monitor.saved(self.now)).unwrap();
         self.monitor = Monitor::new(default_settings(), HERE.into());
         self.monitor
             .recall_from(serde_json::from_str(&saved).unwrap());

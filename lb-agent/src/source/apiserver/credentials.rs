@@ -7,23 +7,18 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, ensure};
 use hyper::Uri;
+use hyper_util::client::proxy::matcher::{Intercept, Matcher};
 use kube::{
-    Client, Config,
+    Config,
     config::{KubeConfigOptions, Kubeconfig},
 };
 
+use super::{follower::Server, transport};
 use crate::source::printable;
 
 const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 /// In every apiserver's certificate, whatever its address.
 const SERVICE_NAME: &str = "kubernetes.default.svc";
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Server {
-    pub url: Uri,
-    /// It came from `default/kubernetes`, not from the operator.
-    is_learned: bool,
-}
 
 pub struct Credentials {
     kubeconfig: Option<PathBuf>,
@@ -40,86 +35,72 @@ impl Credentials {
             kubeconfig.is_some() || !given.is_empty(),
             "no source of Services: pass --kubeconfig, or --api-server inside a pod, or --from-file"
         );
-        let config = load(kubeconfig.as_deref()).await?;
+        let (mut config, _) = load(kubeconfig.as_deref()).await?;
         if given.is_empty() {
             given.push(config.cluster_url.clone());
         }
         let may_learn = !config.accept_invalid_certs
             && given.iter().all(|url| url.scheme_str() == Some("https"));
-        let credentials = Self {
+        // A credential plugin may be slow, or fail until the network is up. It runs later.
+        (config.auth_info.exec, config.auth_info.auth_provider) = (None, None);
+        transport::tls(&config).map_err(|error| {
+            anyhow!(
+                "the apiserver's credentials are unusable: {}; check --kubeconfig",
+                printable(&format!("{error:#}"))
+            )
+        })?;
+        Ok(Self {
             kubeconfig,
             given,
             may_learn,
-        };
-        Client::try_from(credentials.config(&credentials.first_server()).await?).map_err(
-            |error| {
-                anyhow!(
-                    "the apiserver's credentials are unusable: {}; check --kubeconfig",
-                    printable(&error.to_string())
-                )
-            },
-        )?;
-        Ok(credentials)
+        })
     }
 
-    /// A random one of those given, so that a cluster's agents spread over them.
-    pub(super) fn first_server(&self) -> Server {
-        Server {
-            url: self.given[fastrand::usize(..self.given.len())].clone(),
-            is_learned: false,
-        }
+    pub(super) fn given(&self) -> &[Uri] {
+        &self.given
     }
 
-    pub(super) fn servers(&self, learned: &[SocketAddr]) -> Vec<Server> {
-        let learned = learned
-            .iter()
-            .filter(|_| self.may_learn)
-            .filter_map(|address| format!("https://{address}").parse::<Uri>().ok());
-        let is_new = |url: &Uri| {
-            !self
-                .given
-                .iter()
-                .any(|given| (given.host(), port(given)) == (url.host(), port(url)))
-        };
-        let given = self.given.iter().map(|url| Server {
-            url: url.clone(),
-            is_learned: false,
-        });
-        given
-            .chain(learned.filter(is_new).map(|url| Server {
-                url,
-                is_learned: true,
-            }))
-            .collect()
+    pub(super) fn urls_to_learn(&self, addresses: &[SocketAddr]) -> Vec<Uri> {
+        let addresses = addresses.iter().filter(|_| self.may_learn);
+        let urls = addresses.filter_map(|address| format!("https://{address}").parse().ok());
+        urls.collect()
     }
 
-    /// Reads the files anew, so that a rotated token or certificate is picked up.
-    pub(super) async fn config(&self, server: &Server) -> Result<Config> {
-        let mut config = load(self.kubeconfig.as_deref()).await?;
+    /// Reads the files anew, so that a rotated token or certificate is picked up. Also returns the
+    /// proxy to go through.
+    pub(super) async fn config(&self, server: &Server) -> Result<(Config, Option<Intercept>)> {
+        let (mut config, proxy_url) = load(self.kubeconfig.as_deref()).await?;
         config.cluster_url = server.url.clone();
         if server.is_learned {
             ensure!(!config.accept_invalid_certs, "TLS is no longer verified");
             config.tls_server_name = Some(SERVICE_NAME.to_owned());
         }
-        Ok(config)
+        let proxy = match proxy_url {
+            Some(url) => {
+                let proxy = Matcher::builder().all(url).build().intercept(&server.url);
+                Some(proxy.context("the kubeconfig's proxy-url is not valid")?)
+            }
+            // A pod's proxy variables are mostly injected, and meant for traffic that leaves.
+            None if self.kubeconfig.is_none() => None,
+            None => transport::proxy_from_environment(&server.url),
+        };
+        Ok((config, proxy))
     }
 }
 
-fn port(url: &Uri) -> u16 {
-    url.port_u16().unwrap_or(443)
-}
-
-async fn load(kubeconfig: Option<&Path>) -> Result<Config> {
+/// Also returns the cluster's own `proxy-url`, which kube-rs does not tell from the environment's.
+async fn load(kubeconfig: Option<&Path>) -> Result<(Config, Option<String>)> {
     let Some(path) = kubeconfig else {
-        return service_account();
+        return Ok((service_account()?, None));
     };
-    let config = match Kubeconfig::read_from(path) {
-        Ok(kubeconfig) => {
-            Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await
-        }
-        Err(error) => Err(error),
+    let config = async {
+        let kubeconfig = Kubeconfig::read_from(path)?;
+        let proxy_url = proxy_url(&kubeconfig);
+        let config =
+            Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?;
+        anyhow::Ok((config, proxy_url))
     };
-    config.map_err(|error| {
+    config.await.map_err(|error| {
         // A parser's later lines quote the file, which holds secrets.
         let cause = error.to_string();
         anyhow!(
@@ -128,6 +109,20 @@ async fn load(kubeconfig: Option<&Path>) -> Result<Config> {
             printable(cause.lines().next().unwrap_or_default())
         )
     })
+}
+
+fn proxy_url(kubeconfig: &Kubeconfig) -> Option<String> {
+    let current = kubeconfig.current_context.as_ref()?;
+    let context = kubeconfig
+        .contexts
+        .iter()
+        .find(|context| context.name == *current)?;
+    let name = &context.context.as_ref()?.cluster;
+    let cluster = kubeconfig
+        .clusters
+        .iter()
+        .find(|cluster| cluster.name == *name)?;
+    (cluster.cluster.as_ref()?.proxy_url.clone()).filter(|url| !url.is_empty())
 }
 
 /// Unlike `Config::incluster`, this needs no address from the environment: that one is a ClusterIP.

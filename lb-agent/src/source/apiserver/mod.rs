@@ -1,264 +1,255 @@
 //! Objects from the apiserver, whichever of them answers.
+//!
+//! [`follower`] makes every decision. This module is its shell: it runs the requests, each as a task
+//! of its own, and passes the replies back.
 
-mod connection;
+mod api;
 mod credentials;
-mod resource;
+pub mod follower;
+mod http;
+mod transport;
 
-use std::{
-    collections::BTreeSet,
-    convert::Infallible,
-    net::SocketAddr,
-    time::{Duration, Instant},
+use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use hyper::{StatusCode, Uri};
+use kube::client::AuthError;
+use tokio::{
+    sync::{mpsc, oneshot},
+    task::AbortHandle,
+    time::{sleep_until, timeout},
 };
-
-use anyhow::Result;
-use hyper::Uri;
-use tokio::sync::{mpsc, watch};
 
 pub use self::credentials::Credentials;
 use self::{
-    connection::{ApiError, Connection},
-    credentials::Server,
-    resource::Resource,
+    api::Api,
+    follower::{Failure, Follower, Output, Reply, Request, Server, Ticket},
 };
-use super::{SharedStatus, convert::Kind, printable};
-use crate::model::{Change, Listing, NodeName};
+use super::{SharedStatus, printable};
+use crate::{
+    health::Clock,
+    model::{Change, NodeName},
+};
 
-const MIN_BACKOFF: Duration = Duration::from_millis(200);
-const MAX_BACKOFF: Duration = Duration::from_secs(8);
-/// A session that lasted this long was no part of the trouble that ended it.
-const STABLE_SESSION: Duration = Duration::from_secs(10);
-/// Spreads the fetching of Nodes, since every agent may want the same ones at once.
-const NODE_FETCH_GAP: Duration = Duration::from_millis(20);
-const NODE_COUNT_INTERVAL: Duration = Duration::from_secs(600);
+/// Replies that may wait for the follower before the watches have to.
+const REPLY_QUEUE: usize = 256;
+
+/// Three name servers that are tried twice take half of it.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// What the agent can tell the source.
-pub struct Handle {
-    nodes: mpsc::UnboundedSender<NodeName>,
-    servers: watch::Sender<Vec<SocketAddr>>,
+pub enum Hint {
+    /// Have this Node fetched, as soon as an apiserver answers.
+    FetchNode(NodeName),
+    /// The endpoints of `default/kubernetes`, to fall back on.
+    Apiservers(Vec<SocketAddr>),
 }
 
-impl Handle {
-    /// Has the Node fetched, as soon as an apiserver answers.
-    pub fn fetch_node(&self, name: NodeName) {
-        let _ = self.nodes.send(name);
-    }
-
-    /// Tells the endpoints of `default/kubernetes`, to fall back on.
-    pub fn learn(&self, servers: Vec<SocketAddr>) {
-        self.servers.send_replace(servers);
-    }
+enum Message {
+    Connected(Api),
+    Reply(Reply),
 }
 
-/// Follows the cluster for as long as `changes` has a receiver.
+struct Shell {
+    follower: Follower,
+    clock: Clock,
+    connector: Connector,
+    /// For the server in use.
+    api: Option<Api>,
+    running: BTreeMap<Ticket, AbortHandle>,
+    messages: mpsc::Sender<(Ticket, Message)>,
+    changes: mpsc::Sender<Change>,
+    logged: Option<(Uri, Failure)>,
+}
+
+#[derive(Clone)]
+struct Connector {
+    credentials: Arc<Credentials>,
+    own_node: NodeName,
+    status: SharedStatus,
+}
+
+/// Follows the cluster for as long as the agent listens.
 pub fn spawn(
     credentials: Credentials,
-    node: &str,
+    own_node: NodeName,
     changes: mpsc::Sender<Change>,
     status: SharedStatus,
-) -> Handle {
-    let (nodes, requests) = mpsc::unbounded_channel();
-    let (servers, learned) = watch::channel(Vec::new());
-    let follower = Follower {
-        credentials,
-        learned,
-        services: Resource::services(),
-        slices: Resource::slices(),
-        own_node: Resource::node(node),
-        wanted: WantedNodes {
-            requests,
-            pending: BTreeSet::new(),
+) -> mpsc::UnboundedSender<Hint> {
+    let ((hint_sender, hints), (messages, inbox)) =
+        (mpsc::unbounded_channel(), mpsc::channel(REPLY_QUEUE));
+    let clock = Clock::start();
+    let shell = Shell {
+        follower: Follower::new(credentials.given().to_vec(), fastrand::u64(..), clock.now()),
+        clock,
+        connector: Connector {
+            credentials: Arc::new(credentials),
+            own_node,
+            status,
         },
-        sink: Sink { changes, status },
+        api: None,
+        running: BTreeMap::new(),
+        messages,
+        changes,
+        logged: None,
     };
-    tokio::spawn(follower.run());
-    Handle { nodes, servers }
+    tokio::spawn(shell.run(hints, inbox));
+    hint_sender
 }
 
-struct Follower {
-    credentials: Credentials,
-    learned: watch::Receiver<Vec<SocketAddr>>,
-    services: Resource,
-    slices: Resource,
-    own_node: Resource,
-    wanted: WantedNodes,
-    sink: Sink,
-}
-
-struct Sink {
-    changes: mpsc::Sender<Change>,
-    status: SharedStatus,
-}
-
-impl Follower {
-    async fn run(mut self) {
-        let mut server = self.credentials.first_server();
-        let mut failures = 0;
-        while !self.sink.changes.is_closed() {
-            self.sink
-                .status
-                .edit(|status| status.location = server.url.to_string());
-            let started = Instant::now();
-            let Err(error) = self.session(&server).await;
-            failures = if started.elapsed() > STABLE_SESSION {
-                0
-            } else {
-                failures + 1
-            };
-
-            let servers = self.credentials.servers(&self.learned.borrow());
-            let refusal = error.downcast_ref::<ApiError>();
-            if refusal.is_some_and(ApiError::needs_relist) {
-                tracing::info!("listing again: {error}");
-                self.services.forget_version();
-            } else {
-                self.report(&server.url, &error);
-                let position = servers.iter().position(|known| *known == server);
-                server =
-                    servers[position.map_or(0, |position| (position + 1) % servers.len())].clone();
-            }
-            // Every apiserver gets a quick try before the waits begin to grow.
-            let wait = backoff(failures / servers.len());
-            let asked = refusal.and_then(ApiError::retry_after).unwrap_or_default();
-            tokio::time::sleep(asked + wait).await;
-        }
-    }
-
-    fn report(&self, server: &Uri, error: &anyhow::Error) {
-        let error = printable(&format!("{server}: {error:#}"));
-        if self.sink.status.failed(&error) {
-            tracing::warn!("waiting for the apiserver at {error}");
-        }
-    }
-
-    /// Runs until something fails. The watches resume where they were, on any apiserver.
-    async fn session(&mut self, server: &Server) -> Result<Infallible> {
-        let connection = Connection::open(self.credentials.config(server).await?)?;
-        let status = self.sink.status.clone();
-        tokio::select! {
-            error = connection.heartbeat(&status) => error,
-            error = self.follow(&connection) => error,
-        }
-    }
-
-    async fn follow(&mut self, connection: &Connection) -> Result<Infallible> {
-        if !self.services.has_version() {
-            self.list(connection)
-                .await
-                .inspect_err(|_| self.services.forget_version())?;
-        }
-        let sink = &self.sink;
-        tokio::select! {
-            error = self.services.watch(connection, sink) => error,
-            error = self.slices.watch(connection, sink) => error,
-            error = self.own_node.watch(connection, sink) => error,
-            error = self.wanted.fetch(connection, sink) => error,
-            error = recount_nodes(connection, sink) => error,
-        }
-    }
-
-    async fn list(&mut self, connection: &Connection) -> Result<()> {
-        let status = &self.sink.status;
-        let (mut services, mut slices, mut nodes) = (Vec::new(), Vec::new(), Vec::new());
-        let (_, _, _, node_count) = tokio::try_join!(
-            self.services.list(connection, status, |change| {
-                if let Change::Service(_, service) = change {
-                    services.extend(service);
-                }
-            }),
-            self.slices.list(connection, status, |change| {
-                if let Change::Slice(_, slice) = change {
-                    slices.extend(slice);
-                }
-            }),
-            self.own_node
-                .list(connection, status, |change| nodes.push(change)),
-            resource::count_nodes(connection),
-        )?;
-        if nodes.is_empty() {
-            tracing::warn!("the apiserver has no Node of this name yet; check --node-name");
-        }
-        let listing = Change::Listed(Listing { services, slices });
-        for change in nodes
-            .into_iter()
-            .chain([Change::NodeCount(node_count), listing])
-        {
-            self.sink.changes.send(change).await?;
-        }
-        Ok(())
-    }
-}
-
-/// Jittered, since every agent loses an apiserver at the same moment.
-fn backoff(rounds: usize) -> Duration {
-    let longest = MIN_BACKOFF.saturating_mul(1 << rounds.min(16));
-    longest
-        .min(MAX_BACKOFF)
-        .mul_f64(0.5 + fastrand::f64() / 2.0)
-}
-
-async fn recount_nodes(connection: &Connection, sink: &Sink) -> Result<Infallible> {
-    loop {
-        tokio::time::sleep(NODE_COUNT_INTERVAL).await;
-        sink.changes
-            .send(Change::NodeCount(resource::count_nodes(connection).await?))
-            .await?;
-    }
-}
-
-/// Nodes are fetched one by one, as health needs them: watching all would cost each agent every
-/// Node's every update.
-struct WantedNodes {
-    requests: mpsc::UnboundedReceiver<NodeName>,
-    /// Outlives a session, so no request is lost with one.
-    pending: BTreeSet<NodeName>,
-}
-
-impl WantedNodes {
-    async fn fetch(&mut self, connection: &Connection, sink: &Sink) -> Result<Infallible> {
+impl Shell {
+    async fn run(
+        mut self,
+        mut hints: mpsc::UnboundedReceiver<Hint>,
+        mut inbox: mpsc::Receiver<(Ticket, Message)>,
+    ) -> Option<()> {
         loop {
-            while let Ok(name) = self.requests.try_recv() {
-                self.pending.insert(name);
+            while let Some(output) = self.follower.poll(self.clock.now()) {
+                match output {
+                    Output::Start(ticket, request) => self.start(ticket, request),
+                    Output::Cancel(ticket) => self
+                        .running
+                        .remove(&ticket)
+                        .iter()
+                        .for_each(AbortHandle::abort),
+                    Output::Change(change) => self.changes.send(change).await.ok()?,
+                }
             }
-            let Some(name) = self.pending.first().cloned() else {
-                self.pending.insert(
-                    self.requests
-                        .recv()
-                        .await
-                        .ok_or_else(|| anyhow::anyhow!("the agent has stopped"))?,
-                );
-                continue;
+            self.publish();
+            let due = self.follower.next_due().map(|due| self.clock.instant(due));
+            tokio::select! {
+                // A reply that has waited for us is not overdue.
+                biased;
+                hint = hints.recv() => match hint? {
+                    Hint::FetchNode(name) => self.follower.want_node(name, self.clock.now()),
+                    Hint::Apiservers(addresses) => self.follower.learn(self.connector.credentials.urls_to_learn(&addresses)),
+                },
+                message = inbox.recv() => self.on_message(message?),
+                () = sleep_until(due.unwrap_or_else(std::time::Instant::now).into()), if due.is_some() => {}
+            }
+        }
+    }
+
+    fn on_message(&mut self, (ticket, message): (Ticket, Message)) {
+        let reply = match message {
+            Message::Reply(reply) => reply,
+            Message::Connected(api) => {
+                if self.running.contains_key(&ticket) {
+                    self.api = Some(api);
+                }
+                Reply::Done
+            }
+        };
+        self.follower.on_reply(ticket, reply, self.clock.now());
+    }
+
+    fn start(&mut self, ticket: Ticket, request: Request) {
+        let (connector, api, messages) = (
+            self.connector.clone(),
+            self.api.clone(),
+            self.messages.clone(),
+        );
+        let task = tokio::spawn(async move {
+            // It fails only when the shell has stopped.
+            let send = async |message| _ = messages.send((ticket, message)).await;
+            let report = |reply| send(Message::Reply(reply));
+            let last = match request {
+                Request::Connect(server) => connector.connect(server).await.map(Message::Connected),
+                Request::Try(server) => connector.try_server(server).await.map(Message::Reply),
+                request => ask(api, request, report).await.map(Message::Reply),
             };
-            // A Node that is gone is not reported: its last address still shows that it is dead.
-            if let Some(node) = resource::get_node(connection, &name).await? {
-                sink.send(Kind::Node, &node).await?;
-            }
-            self.pending.remove(&name);
-            tokio::time::sleep(NODE_FETCH_GAP).await;
+            send(last.unwrap_or_else(|error| Message::Reply(Reply::Failed(classify(error))))).await;
+        });
+        self.running.insert(ticket, task.abort_handle());
+    }
+
+    fn publish(&mut self) {
+        let (follower, error) = (&self.follower, self.follower.error());
+        let describe = |(url, failure)| format!("{url}: {failure}");
+        if error != self.logged.as_ref().map(|(url, failure)| (url, failure)) {
+            error
+                .map(describe)
+                .inspect(|error| tracing::warn!("waiting for the apiserver at {error}"));
+            self.logged = error.map(|(url, failure)| (url.clone(), failure.clone()));
         }
+        self.connector.status.edit(|status| {
+            status.location = follower.server().url.to_string();
+            status.is_connected = follower.is_connected();
+            status.contact = follower
+                .current_at()
+                .map(|moment| self.clock.instant(moment));
+            (status.error, status.errors) = (error.map(describe), follower.errors());
+        });
     }
 }
 
-impl Sink {
-    async fn send(&self, kind: Kind, object: &serde_json::value::RawValue) -> Result<()> {
-        if let Some(change) = resource::convert(kind, object, &self.status) {
-            self.changes.send(change).await?;
-        }
-        Ok(())
+async fn ask<Reported: Future<Output = ()>>(
+    api: Option<Api>,
+    request: Request,
+    report: impl Fn(Reply) -> Reported,
+) -> Result<Reply> {
+    let api = api.context("there is no connection yet")?;
+    match request {
+        Request::List(topic) => api.list(topic).await,
+        Request::Watch {
+            topic,
+            version,
+            timeout,
+        } => api.watch((topic, version, timeout), report).await,
+        Request::Revision(topic) => api.revision(topic).await,
+        Request::GetNode(name) => api.get_node(&name).await,
+        Request::CountNodes => api.count_nodes().await,
+        Request::Heartbeat | Request::Connect(_) | Request::Try(_) => api.heartbeat().await,
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+fn classify(error: anyhow::Error) -> Failure {
+    // These errors quote what a credential plugin printed, which may be a credential.
+    let of_plugin = error.chain().find_map(|cause| match cause.downcast_ref()? {
+        AuthError::AuthExecRun { out, .. } => Some(format!(
+            "the credential plugin has failed with {}",
+            out.status
+        )),
+        AuthError::AuthExecParse(_) => {
+            Some("the credential plugin has printed no valid credential".to_owned())
+        }
+        _ => None,
+    });
+    let describe =
+        |error| Failure::Unreachable(of_plugin.unwrap_or_else(|| printable(&format!("{error:#}"))));
+    error.downcast().unwrap_or_else(describe)
+}
 
-    #[test]
-    fn waits_double_up_to_a_limit_and_spread_over_their_upper_half() {
-        fastrand::seed(1);
-        for (rounds, longest) in [(0, 200), (1, 400), (5, 6400), (6, 8000), (usize::MAX, 8000)] {
-            let percent = |_| backoff(rounds).as_millis() * 100 / longest;
-            let waits: BTreeSet<_> = (0..1000).map(percent).collect();
-            assert_eq!(waits, (50..100).collect(), "after {rounds} rounds");
+impl Connector {
+    async fn connect(self, server: Server) -> Result<Api> {
+        let (config, proxy) = self.credentials.config(&server).await?;
+        // A thread of the runtime's that hangs in a plugin would keep the agent from exiting.
+        let (sender, client) = oneshot::channel();
+        let runtime = tokio::runtime::Handle::current();
+        std::thread::Builder::new().spawn(move || {
+            let _entered = runtime.enter();
+            let _ = sender.send(transport::client(&config, proxy));
+        })?;
+        let client = timeout(CONNECT_TIMEOUT, client).await;
+        Ok(Api {
+            client: client
+                .context("the credential plugin or the name servers do not answer")???,
+            own_node: self.own_node,
+            status: self.status,
+        })
+    }
+
+    /// A server that will not let us ask whether it is well counts as well.
+    async fn try_server(self, server: Server) -> Result<Reply> {
+        match self
+            .connect(server)
+            .await?
+            .heartbeat()
+            .await
+            .map_err(classify)
+        {
+            Err(Failure::Refused { code, .. }) if code == StatusCode::FORBIDDEN => Ok(Reply::Done),
+            result => Ok(result?),
         }
     }
 }

@@ -31,6 +31,8 @@ use crate::{Options, catalogue, crowd};
 const FACTOR: usize = 10;
 /// A cost that does not grow still varies, and suffers from colder caches.
 const FLAT: f64 = 2.0;
+/// Each changed slice routes its whole Service again.
+const ROLLING_UPDATE: f64 = 11.0;
 /// Longer than a snapshot takes, so that one spoils at most one sample.
 const CHANGE_GAP: Duration = Duration::from_millis(300);
 const SERVICES_A_FILE: usize = 1000;
@@ -66,7 +68,7 @@ pub fn run(options: &Options) -> Vec<Figure> {
             "CPU time of a rolling update",
             "ms",
             of_roll(roll_cpu),
-            linear,
+            ROLLING_UPDATE,
         ),
         ("resident memory", "MiB", of_roll(roll_memory), linear),
     ];

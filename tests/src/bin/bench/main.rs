@@ -19,6 +19,7 @@ mod packet;
 mod programs;
 mod recovery;
 mod report;
+mod requests;
 mod scale;
 #[path = "../../../floor/src/shared.rs"]
 mod shared;
@@ -81,6 +82,8 @@ enum Benchmark {
     Scale,
     /// Up to 100,000 Services, and a Service of 5,000 endpoints
     Growth,
+    /// Requests to the apiserver, while idle and on reconnecting
+    Requests,
 }
 
 impl Benchmark {
@@ -95,6 +98,7 @@ impl Benchmark {
             Self::Recovery => recovery::run(options),
             Self::Scale => scale::run(options),
             Self::Growth => growth::run(options),
+            Self::Requests => requests::run(options),
         }
     }
 }

@@ -14,7 +14,7 @@ use crate::{
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Memory {
+pub struct SavedHealth {
     /// Backends that have answered before.
     pub(super) proven: BTreeSet<Backend>,
     pub(super) evicted: Vec<SavedEviction>,
@@ -32,7 +32,7 @@ pub(super) struct SavedEviction {
     pub readmit_in_seconds: u32,
 }
 
-impl Memory {
+impl SavedHealth {
     /// The evidence for these evictions is lost, so they expire unless it is found again.
     pub fn amend(&mut self, verdicts: &Verdicts, readmit_after: Duration) {
         let Verdicts { serving, evicted } = verdicts;
@@ -58,7 +58,7 @@ impl Memory {
     }
 }
 
-impl Evictions for Memory {
+impl Evictions for SavedHealth {
     fn eviction(&self, backend: &Backend) -> Option<Eviction> {
         Some(
             self.saved_eviction(backend)?

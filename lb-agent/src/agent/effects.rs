@@ -1,0 +1,89 @@
+//! Carrying out what the reconciler has decided.
+
+use tokio::sync::{mpsc, watch};
+
+use super::{Agent, allocator, saver::Saver};
+use crate::{
+    health::Probe,
+    problem::NotReady,
+    reconciler::{Effect, Tally},
+    serve::{health::Readiness, node_ports::HealthCheckPorts},
+    source::apiserver::Hint,
+};
+
+/// Where effects go, other than to the datapath.
+pub struct Outputs {
+    pub probes: mpsc::UnboundedSender<Probe>,
+    /// `None` if the objects come from files.
+    pub apiserver: Option<mpsc::UnboundedSender<Hint>>,
+    pub saver: Saver,
+    pub readiness: watch::Sender<Readiness>,
+    pub health_checks: HealthCheckPorts,
+}
+
+impl Agent {
+    /// Does all that follows from the last input.
+    pub(super) fn settle(&mut self) {
+        while let Some(effect) = self
+            .reconciler
+            .poll(self.clock.now(), self.datapath.traffic())
+        {
+            self.carry_out(effect);
+        }
+    }
+
+    /// A send fails only if the receiving task has stopped, which its own channel to us tells.
+    fn carry_out(&mut self, effect: Effect) {
+        let (datapath, outputs) = (&mut self.datapath, &mut self.outputs);
+        let hint = |hint| _ = outputs.apiserver.as_ref().map(|source| source.send(hint));
+        match effect {
+            Effect::SetRevision(revision) => datapath.set_revision(revision),
+            Effect::SetVerdicts(verdicts) => datapath.set_verdicts(verdicts),
+            Effect::SetSynced => datapath.set_synced(),
+            Effect::SetRetry(on) => datapath.set_retry(on),
+            Effect::SetNodeAddresses(addresses) => datapath.set_node_addresses(&addresses),
+            Effect::WatchTraffic(backend) => datapath.traffic_mut().watch(&backend),
+            Effect::UnwatchTraffic(backend) => datapath.traffic_mut().unwatch(&backend),
+            Effect::Program(service, frontend) => {
+                let overflow = datapath.program(&frontend);
+                self.reconciler
+                    .on_programmed(service, frontend.address, overflow);
+            }
+            Effect::Withdraw(address) => datapath.withdraw(&address),
+            Effect::Commit => datapath.commit(),
+            Effect::HealthCheck(service, check) => outputs.health_checks.set(&service, check),
+            Effect::Probe(probe) => _ = outputs.probes.send(probe),
+            Effect::FetchNode(name) => hint(Hint::FetchNode(name)),
+            Effect::LearnApiservers(addresses) => hint(Hint::Apiservers(addresses)),
+            Effect::Save(snapshot) => outputs.saver.start(*snapshot),
+            Effect::ReviewReadiness => self.publish_readiness(),
+            Effect::ReleaseMemory => allocator::release_free_memory(),
+            Effect::Count(tally) => self.count(&tally),
+        }
+    }
+
+    fn count(&self, tally: &Tally) {
+        let metrics = &self.metrics;
+        match tally {
+            Tally::Probe(outcome) => metrics.probes.with(outcome.name()).inc(),
+            Tally::Eviction(cause) => metrics.evictions.with(cause.name()).inc(),
+            Tally::Restoration => metrics.restorations.inc(),
+        };
+    }
+
+    pub(super) fn publish_readiness(&self) {
+        let mut interfaces = self.network.interfaces.iter();
+        let failed_uplink = interfaces.find(|interface| interface.is_failed_uplink());
+        let not_ready = (self
+            .datapath
+            .cgroup_problem()
+            .cloned()
+            .map(NotReady::Cgroup))
+        .or_else(|| failed_uplink.map(|uplink| NotReady::Uplink(uplink.name.clone())))
+        .or_else(|| (!self.reconciler.is_synced()).then_some(NotReady::Unsynced));
+        self.outputs.readiness.send_replace(Readiness {
+            not_ready,
+            node_eligible: !self.reconciler.node().leaving,
+        });
+    }
+}

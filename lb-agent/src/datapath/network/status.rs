@@ -1,0 +1,71 @@
+//! What the interface task has found and done.
+
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+use strum::{Display, IntoStaticStr};
+
+use super::NodeSockets;
+use crate::{datapath::Repairs, problem::Problem};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Network {
+    pub interfaces: Vec<InterfaceStatus>,
+    pub node_port_addresses: Vec<IpAddr>,
+    pub node_sockets: NodeSockets,
+    pub problems: Vec<Problem>,
+    /// How often an uplink has come back up.
+    pub uplinks_restored: u64,
+    /// Since the agent started.
+    pub repairs: Repairs,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct InterfaceStatus {
+    pub name: String,
+    pub index: u32,
+    pub role: InterfaceRole,
+    pub tc: TcStatus,
+    pub xdp: XdpStatus,
+    pub problem: Option<String>,
+}
+
+impl InterfaceStatus {
+    pub fn is_failed_uplink(&self) -> bool {
+        self.role == InterfaceRole::Uplink && self.tc == TcStatus::Failed
+    }
+}
+
+/// Declares enums whose variants are shown in lower case, in JSON, tables and metrics alike.
+macro_rules! words {
+    ($($item:item)+) => {$(
+        #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, Display, IntoStaticStr)]
+        #[serde(rename_all = "lowercase")]
+        #[strum(serialize_all = "lowercase")]
+        $item
+    )+};
+}
+
+words! {
+    pub enum InterfaceRole {
+        Pod,
+        Uplink,
+        Tunnel,
+        Host,
+        Other,
+    }
+
+    pub enum TcStatus {
+        Tcx,
+        Clsact,
+        Failed,
+    }
+
+    pub enum XdpStatus {
+        Off,
+        Native,
+        Generic,
+        Failed,
+    }
+}

@@ -1,0 +1,104 @@
+//! Routing frontends that were found in the maps, and are newer than what is known of their Service.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{
+    eviction::{self, Evictions, NoEvictions},
+    service::{HealthCheck, Routes, endpoints_of},
+};
+use crate::model::{Backend, Endpoint, Frontend, Placement, Pool, Service, Slice};
+
+/// The frontends keep their backends, less those that are evicted. The older `service` and `slices`
+/// tell what the maps do not hold: the health-check port, and where each backend runs.
+pub fn route(
+    frontends: &[Frontend],
+    service: Option<&Service>,
+    slices: &[Slice],
+    health: &dyn Evictions,
+) -> Routes {
+    let health = if is_judged(frontends) {
+        health
+    } else {
+        &NoEvictions
+    };
+    let known: BTreeMap<_, _> = service
+        .into_iter()
+        .flat_map(|service| endpoints_of(service, slices))
+        .collect();
+    let subtract = |pool: &Pool| Pool {
+        drop_when_empty: pool.drop_when_empty,
+        ..eviction::pool(
+            pool.backends.clone(),
+            &[],
+            pool.draining.iter().copied(),
+            health,
+        )
+    };
+    let pools = frontends.iter().flat_map(Frontend::pools);
+    let all: BTreeSet<_> = pools
+        .flat_map(|pool| pool.backends.iter().chain(&pool.draining))
+        .collect();
+    let place = |backend: &Backend| match known.get(backend) {
+        Some(endpoint) => Placement::of(endpoint),
+        // This is the case in which probes prove least.
+        None => Placement {
+            node: None,
+            is_pod: true,
+        },
+    };
+    let port = service.and_then(|service| service.health_check_node_port);
+    Routes {
+        frontends: (frontends.iter())
+            .map(|frontend| Frontend {
+                pool: subtract(&frontend.pool),
+                inside: frontend.inside.as_ref().map(subtract),
+                ..frontend.clone()
+            })
+            .collect(),
+        backends: all
+            .into_iter()
+            .map(|backend| (*backend, place(backend)))
+            .collect(),
+        health_check: port.and_then(|port| health_check(port, frontends, &known, health)),
+        unsupported: Vec::new(),
+    }
+}
+
+pub fn is_judged(frontends: &[Frontend]) -> bool {
+    frontends.iter().any(|frontend| frontend.retry)
+}
+
+/// A frontend has a pool for inside only under an external `Local` policy, and then its other pool
+/// holds the local endpoints.
+fn health_check(
+    port: u16,
+    frontends: &[Frontend],
+    known: &BTreeMap<Backend, &Endpoint>,
+    health: &dyn Evictions,
+) -> Option<HealthCheck> {
+    let count = |v6: bool| {
+        let is_local = |frontend: &&Frontend| {
+            frontend.inside.is_some() && frontend.address.address.is_ipv6() == v6
+        };
+        let mut local = frontends.iter().filter(is_local).peekable();
+        local.peek()?;
+        let backends = local.flat_map(|frontend| &frontend.pool.backends);
+        let ready = backends.filter(|backend| {
+            health.eviction(backend).is_none()
+                && known
+                    .get(backend)
+                    .is_none_or(|endpoint| !endpoint.terminating)
+        });
+        Some(
+            ready
+                .map(|backend| backend.address)
+                .collect::<BTreeSet<_>>()
+                .len(),
+        )
+    };
+    let local_endpoints = [count(false), count(true)];
+    (local_endpoints != [None; 2]).then_some(HealthCheck {
+        port,
+        local_endpoints,
+    })
+}
