@@ -86,6 +86,9 @@ views! {
         pub state: String,
         /// Why it is evicted.
         pub reason: Option<String>,
+        /// It is evicted, and has been silent for so long that its sessions have moved.
+        #[serde(default)]
+        pub dead: bool,
         pub evidence: String,
         pub seconds_in_state: Option<f64>,
     }
@@ -120,6 +123,9 @@ views! {
         pub services: usize,
         /// By state.
         pub backends: BTreeMap<String, usize>,
+        /// Nodes whose death only their backends can show.
+        #[serde(default)]
+        pub unprobeable_nodes: Vec<NodeName>,
         pub node_port_addresses: Vec<IpAddr>,
         /// An agent of an older release does not send it.
         #[serde(default)]
@@ -187,6 +193,13 @@ views! {
         pub backend: Option<SocketAddr>,
         pub decision: String,
         pub dropped: bool,
+    }
+}
+
+impl Health {
+    /// The state as a table shows it.
+    pub fn label(&self) -> &str {
+        if self.dead { "dead" } else { &self.state }
     }
 }
 

@@ -44,7 +44,7 @@ fn maps() -> Vec<String> {
 fn structures() -> Vec<String> {
     offsets! {
         State: route_epoch udp_epoch netns_cookie revision verdicts seed direct retry tracing synced pod_networks pod_masks;
-        Settings: secret host_ifindex opens_in_hash is_draining spare;
+        Settings: secret host_ifindex opens_in_hash is_draining has_suspects spare;
         FrontendKey: address port protocol audience;
         Frontend: backends affinity_seconds affinity_group masquerade has_inside drop_when_empty source_ranges node_denied retry fail_open spare;
         SlotKey: frontend slot;
@@ -58,6 +58,8 @@ fn structures() -> Vec<String> {
         DatagramKey: cookie peer peer_is_backend;
         FragmentKey: source destination id protocol hook spare;
         Traffic: used_at answered_at refused_at stalled_at waiting_since witnessed_at witnesses vouched_at witness answered other_answered_at told_at waiter;
+        Suspect: heard_at told_at resets;
+        Exchanges: asked served unanswered told_at;
         ClientKey: client dialled;
         Failure: backend at;
         Usage: packets bytes;

@@ -29,7 +29,7 @@ pub use flow::{Flow, FlowFlags, FlowKey, FragmentKey, Hook, NextHop, Phase, Port
 pub use node::{
     CachedRoute, ClusterIp, HOST_LINK_MAC, Interface, NodePorts, Role, RouteKey, Settings, State,
 };
-pub use observe::{ClientKey, Counter, Failure, Trace, Traffic, Usage};
+pub use observe::{ClientKey, Counter, Exchanges, Failure, Suspect, Trace, Traffic, Usage};
 pub use record::Record;
 pub use service::{
     Affinity, AffinityKey, Audience, Backend, Frontend, FrontendKey, L4Address, Masquerade,

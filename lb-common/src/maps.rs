@@ -45,6 +45,8 @@ macro_rules! with_maps {
 
             TRAFFIC = "lb_traffic": Hash<Backend, Traffic>, Agent, Backends, 1;
             FAILURES = "lb_failures": FixedLru<ClientKey, Failure>, Programs, Fixed(4096), 1;
+            SUSPECTS = "lb_suspects": Hash<Backend, Suspect>, Agent, Backends, 2;
+            EXCHANGES = "lb_exchanges": FixedLru<Backend, Exchanges>, Programs, Fixed(4096), 2;
             SIGNALS = "lb_signals": Ring<(), Backend>, Programs, Fixed(1 << 17), 1;
             COUNTERS = "lb_counters": PerCpuArray<u32, u64>, Programs, Fixed(Counter::SLOTS), 1;
             USAGE = "lb_usage": PerCpuHash<L4Address, Usage>, OneBuild, MeteredFrontends, 1;

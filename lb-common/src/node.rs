@@ -45,7 +45,9 @@ pub struct Settings {
     /// The agent is copying the flows of an older hash map. A program copies a flow itself before
     /// it changes it, so that the agent's copy cannot undo the change.
     pub is_draining: u8,
-    pub spare: [u8; 2],
+    /// `lb_suspects` is not empty.
+    pub has_suspects: u8,
+    pub spare: u8,
 }
 
 /// Both ends of the node's own link have this address, so a frame is right in either direction.

@@ -33,6 +33,36 @@ pub struct Traffic {
     pub waiter: ClientKey,
 }
 
+/// Value of `lb_suspects`, to which the agent adds the backends that may be dead.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Suspect {
+    /// When it last sent a packet on any flow.
+    pub heard_at: Ticks,
+    /// When the agent was last told of that.
+    pub told_at: Ticks,
+    /// A boolean: it is dead, and its connections are to be reset. Any packet from it clears this.
+    pub resets: u32,
+}
+
+/// Value of `lb_exchanges`: how a backend treats the TCP connections that it has accepted.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Exchanges {
+    /// Connections that sent it data, or that it reset before they could. It wraps.
+    pub asked: u32,
+    /// Connections on which it sent data. It wraps.
+    pub served: u32,
+    /// How many have asked since one was last served.
+    pub unanswered: u32,
+    pub told_at: Ticks,
+}
+
+impl Exchanges {
+    /// With this many `unanswered`, the agent is told to look.
+    pub const SUSPICIOUS: u32 = 3;
+}
+
 /// A client and what it dialled. Key of `lb_failures`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -106,6 +136,10 @@ pub enum Counter {
     Promoted,
     /// Two CPUs opened one flow at the same moment, and both gave way.
     DropOpeningRace,
+    /// A connection to a dead backend was reset.
+    ResetDead,
+    /// A client's affinity is to an evicted backend, so its flow went to a sibling.
+    Lent,
 }
 
 impl Counter {

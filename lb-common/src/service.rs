@@ -48,7 +48,15 @@ pub struct Frontend {
     pub retry: u8,
     /// Every backend is evicted, so all are in use.
     pub fail_open: u8,
+    /// Its connections are never reset. The field keeps the name that it has in layout 1.
     pub spare: u8,
+}
+
+impl Frontend {
+    #[inline(always)]
+    pub const fn allows_resets(&self) -> bool {
+        self.retry != 0 && self.spare == 0
+    }
 }
 
 /// When a frontend replaces the client's address with the node's.
@@ -96,7 +104,7 @@ impl L4Address {
 
 /// Key of `lb_members`, which tells whether a remembered backend still serves a frontend. Only
 /// frontends that remember backends have entries: those for UDP and those with affinity. The value
-/// is the backend's slot, or [`MemberKey::NO_SLOT`].
+/// is the backend's slot, [`MemberKey::NO_SLOT`] or [`MemberKey::SUSPENDED`].
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
 pub struct MemberKey {
@@ -107,6 +115,16 @@ pub struct MemberKey {
 impl MemberKey {
     /// The backend gets no new flows, but keeps the UDP flows that it has.
     pub const NO_SLOT: u32 = u32::MAX;
+    /// The backend is evicted but may come back, so it keeps its affinities too.
+    pub const SUSPENDED: u32 = u32::MAX - 1;
+
+    /// Whether a UDP flow stays with a member that has this value. A resolver has no session to
+    /// lose, and would ask a suspended backend again from the same socket.
+    #[inline(always)]
+    pub const fn keeps_flows(&self, value: u32) -> bool {
+        const DNS: u16 = 53;
+        value != Self::SUSPENDED || (self.frontend.port != DNS && self.backend.port != DNS)
+    }
 }
 
 /// Key of `lb_sources`, a prefix trie, after its prefix length.

@@ -30,12 +30,12 @@ use lb_common::{Address, Hook, Ipv4, young::SweepRequest};
 use crate::{
     flows::sweep,
     packet::{
-        access::{ETHERNET_HEADER, Packet},
+        access::{ETHERNET_HEADER, ETHERTYPE_IPV6, Packet},
         skb::Skb,
         socket::Socket,
         xdp::Xdp,
     },
-    stages::socket,
+    stages::{nudge, socket},
 };
 
 #[classifier]
@@ -69,6 +69,17 @@ pub fn lb_sweep(ctx: TcContext) -> i32 {
         None => 0,
     };
     unfinished.cast_signed()
+}
+
+/// Never attached. The agent runs it on a frame that is to be sent.
+#[classifier]
+pub fn lb_nudge(ctx: TcContext) -> i32 {
+    let frame = Skb::new(ctx);
+    let is_sent = match frame.ethertype() {
+        Some(ETHERTYPE_IPV6) => nudge::send::<Address>(&frame),
+        _ => nudge::send::<Ipv4>(&frame),
+    };
+    is_sent.into()
 }
 
 #[xdp]

@@ -24,7 +24,7 @@ use crate::{
         skb::Skb,
         xdp::Xdp,
     },
-    stages::{forward, fragments, icmp, plan, refuse, select, snat, track},
+    stages::{forward, fragments, icmp, liveness, plan, refuse, select, snat, track},
 };
 
 /// How far the fast path got.
@@ -43,7 +43,7 @@ pub fn tc_ingress<const IP_HEADER: u32>(skb: &Skb<{ Hook::INGRESS }, IP_HEADER>)
 #[inline(always)]
 pub fn tc_egress<const IP_HEADER: u32>(skb: &Skb<{ Hook::EGRESS }, IP_HEADER>) -> i32 {
     let mut verdict = Verdict::Pass;
-    if !skb.take_redirect_mark() && skb.mark() != Mark::TRANSLATED {
+    if !skb.take_redirect_mark() && !matches!(skb.mark(), Mark::TRANSLATED | Mark::RELAYED) {
         verdict = dispatch(skb, skb.ethertype());
     }
     // A tagged frame was translated on its VLAN device, which also cleared its mark.
@@ -52,6 +52,8 @@ pub fn tc_egress<const IP_HEADER: u32>(skb: &Skb<{ Hook::EGRESS }, IP_HEADER>) -
         skb.set_mark(Mark::NONE);
         if mark == Mark::HALF_TRANSLATED {
             verdict = drop_as(Counter::DropOrphanReply);
+        } else if mark == Mark::RELAYED {
+            verdict = skb.send_unresolved(skb.relay_target());
         }
     }
     tc_action(verdict)
@@ -171,6 +173,7 @@ fn slow_path<P: Packet, A: Ip>(packet: &P) -> Verdict {
         return Verdict::Pass;
     };
     copy(&mut scratch.settings, settings);
+    scratch.stays_slow = false;
     if is_held_back(packet, header, scratch) {
         return Verdict::Drop;
     }
@@ -246,6 +249,14 @@ fn decide<P: Packet, A: Ip>(
     } else {
         Outcome::Stray
     };
+    if matches!(outcome, Outcome::Translate | Outcome::Reselect)
+        && liveness::observe(context, scratch)
+    {
+        if !P::IS_XDP {
+            liveness::close(scratch, context.now);
+        }
+        return Outcome::Refuse;
+    }
     if outcome == Outcome::Stray && !P::IS_XDP && may_be_stray(context.packet, context.header) {
         outcome = refuse::stray(context, scratch);
     }
@@ -284,7 +295,7 @@ fn deliver<P: Packet, A: Ip>(context: &PacketContext<P, A>, scratch: &mut Scratc
         return fragments::translate(packet, header, &scratch.entry);
     }
     // While the neighbour is unknown, every packet is to come this way and ask again.
-    if scratch.is_resolved {
+    if scratch.is_resolved && !scratch.stays_slow {
         table::mark_checked(scratch, &header.key, context.epoch);
     }
     translate_call(packet, header, scratch)

@@ -53,7 +53,7 @@ pub use system::{
     write_file,
 };
 pub use traffic::{
-    Answer, Attempt, Connection, Dial, Failure, Load, Outcome, Protocol, Rate, Response, Server,
-    Tally, Timeline, nth_source,
+    Answer, Attempt, Connection, Dial, Failure, Habit, HabitServer, Load, Outcome, Protocol, Rate,
+    Response, Server, Tally, Timeline, nth_source,
 };
 pub use wait::{Condition, SETTLE, eventually};

@@ -13,7 +13,9 @@ use crate::host::Machine;
 use crate::lab::Settings;
 use crate::network::{Fabric, Tunnel, cni, node_addresses, pod_subnet, virtual_subnet};
 use crate::system::Cgroup;
-use crate::{Addresses, Agent, Daemon, Failure, Family, Host, Protocol, Proxy, SETTLE, eventually};
+use crate::{
+    Addresses, Agent, Daemon, Failure, Family, Host, Load, Protocol, Proxy, SETTLE, eventually,
+};
 
 const HEALTH_PORT: u16 = 10256;
 const METRICS_PORT: u16 = 10249;
@@ -183,6 +185,18 @@ impl Node {
         self.cgroup.child("proxy").set_frozen(false);
         self.router
             .ip(&format!("link set dev {} master switch", self.name()));
+    }
+
+    /// Lets its proxy run for only 5 ms in every 400, until the result is dropped.
+    pub fn starve_proxy(&self) -> Load {
+        let proxy = self.proxy();
+        Load::start(Duration::from_millis(400), move |_| {
+            std::thread::sleep(Duration::from_millis(2));
+            proxy.pause();
+            std::thread::sleep(Duration::from_millis(395));
+            proxy.resume();
+            Ok(String::new())
+        })
     }
 
     /// Pulls or replaces the uplink's cable. The node keeps running and sees the carrier change.

@@ -83,6 +83,7 @@ impl Agent {
                 .into_iter()
                 .map(|(state, count)| (state.to_owned(), count))
                 .collect(),
+            unprobeable_nodes: reconciler.monitor().unprobeable_nodes().cloned().collect(),
             node_port_addresses: self.network.node_port_addresses.clone(),
             node_sockets: self.network.node_sockets.clone(),
             interfaces: self.network.interfaces.clone(),

@@ -1,10 +1,19 @@
 //! Carrying out what the reconciler has decided.
 
-use tokio::sync::{mpsc, watch};
+use std::{collections::BTreeMap, time::Duration};
 
-use super::{Agent, allocator, saver::Saver};
+use tokio::{
+    sync::{mpsc, watch},
+    task::JoinSet,
+};
+
+use super::{
+    Agent, allocator,
+    saver::{Saver, timed},
+};
 use crate::{
     health::Probe,
+    model::Backend,
     problem::NotReady,
     reconciler::{Effect, Tally},
     serve::{health::Readiness, node_ports::HealthCheckPorts},
@@ -17,6 +26,7 @@ pub struct Outputs {
     /// `None` if the objects come from files.
     pub apiserver: Option<mpsc::UnboundedSender<Hint>>,
     pub saver: Saver,
+    pub surveys: JoinSet<anyhow::Result<(BTreeMap<Backend, usize>, Duration)>>,
     pub readiness: watch::Sender<Readiness>,
     pub health_checks: HealthCheckPorts,
 }
@@ -53,6 +63,13 @@ impl Agent {
             Effect::Commit => datapath.commit(),
             Effect::HealthCheck(service, check) => outputs.health_checks.set(&service, check),
             Effect::Probe(probe) => _ = outputs.probes.send(probe),
+            Effect::SetSuspect(backend, resets) => datapath.set_suspect(&backend, resets),
+            Effect::Survey(survey) => {
+                let (surveyor, relay) = (datapath.surveyor().clone(), self.network.relay());
+                outputs.surveys.spawn_blocking(move || {
+                    timed(|| Ok(surveyor.run(&survey, relay.unwrap_or(0))?))
+                });
+            }
             Effect::FetchNode(name) => hint(Hint::FetchNode(name)),
             Effect::LearnApiservers(addresses) => hint(Hint::Apiservers(addresses)),
             Effect::Save(snapshot) => outputs.saver.start(*snapshot),
@@ -66,7 +83,8 @@ impl Agent {
         let metrics = &self.metrics;
         match tally {
             Tally::Probe(outcome) => metrics.probes.with(outcome.name()).inc(),
-            Tally::Eviction(cause) => metrics.evictions.with(cause.name()).inc(),
+            Tally::Eviction(reason) => metrics.evictions.with(reason).inc(),
+            Tally::Death => metrics.deaths.inc(),
             Tally::Restoration => metrics.restorations.inc(),
         };
     }

@@ -8,6 +8,7 @@ use super::Agent;
 use crate::{
     datapath::{COUNTERS, Tally, TcStatus, XdpStatus},
     health::{Cause, Mode, Moment, Outcome},
+    reconciler::CHECK_FAILED,
     serve::metrics::{encode_usage, set_total},
 };
 
@@ -60,6 +61,14 @@ impl Agent {
         metrics
             .silent_nodes
             .set(self.reconciler.monitor().silent_nodes() as i64);
+        let monitor = self.reconciler.monitor();
+        metrics.dead_backends.set(monitor.dead_backends() as i64);
+        metrics
+            .failing_checks
+            .set(monitor.failed_checks().count() as i64);
+        metrics
+            .unprobeable_nodes
+            .set(status.unprobeable_nodes.len() as i64);
         for (state, count) in &status.backends {
             metrics.backends.with(state).set(*count as i64);
         }
@@ -67,6 +76,7 @@ impl Agent {
         Cause::ALL
             .iter()
             .for_each(|cause| _ = metrics.evictions.with(cause.name()));
+        metrics.evictions.with(CHECK_FAILED);
         Outcome::NAMES
             .iter()
             .for_each(|outcome| _ = metrics.probes.with(outcome));
@@ -76,6 +86,7 @@ impl Agent {
                 Tally::Packets => metrics.packets.with(name),
                 Tally::Flows => metrics.flows.with(name),
                 Tally::Drops => metrics.drops.with(name),
+                Tally::Resets => metrics.resets.clone(),
                 Tally::Retries => metrics.retries.clone(),
                 Tally::PortClashes => metrics.port_clashes.clone(),
                 Tally::EvictedWaiting => metrics.waiting_flows_evicted.clone(),

@@ -25,13 +25,8 @@ impl Saver {
 
     pub fn start(&mut self, snapshot: Snapshot) {
         let store = self.store.clone();
-        self.writing.spawn_blocking(move || {
-            // Not the time that passes: a disk that stalls once must not put off the next save.
-            let cpu_time = || ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from);
-            let before = cpu_time()?;
-            store.write(&snapshot)?;
-            Ok(cpu_time()? - before)
-        });
+        self.writing
+            .spawn_blocking(move || timed(|| store.write(&snapshot)).map(|((), cost)| cost));
     }
 
     /// Waits for the write that is under way, and returns its CPU time. `None` if there is none.
@@ -43,4 +38,11 @@ impl Saver {
                 .map_err(Problem::from),
         )
     }
+}
+
+/// Also returns the CPU time of the work. A disk that stalls once must not put off the next save.
+pub fn timed<T>(work: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<(T, Duration)> {
+    let cpu_time = || ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from);
+    let before = cpu_time()?;
+    Ok((work()?, cpu_time()? - before))
 }

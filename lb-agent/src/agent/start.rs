@@ -115,6 +115,7 @@ pub async fn run(config: Config) -> Result<()> {
             probes: prober.probes,
             apiserver,
             saver: Saver::new(store),
+            surveys: tokio::task::JoinSet::new(),
             readiness,
             health_checks: HealthCheckPorts::new(readiness_receiver),
         },

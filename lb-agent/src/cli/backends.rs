@@ -33,7 +33,7 @@ impl Backends {
                 table.row(&[
                     address,
                     &or_dash(node.as_ref()),
-                    &health.state,
+                    &health.label(),
                     &or_dash(health.reason.as_ref()),
                     &since,
                     &list(services),

@@ -47,8 +47,8 @@ impl Explain {
                 } in &explanation.backends
                 {
                     let state = health.reason.as_ref().map_or_else(
-                        || health.state.clone(),
-                        |reason| format!("{} ({reason})", health.state),
+                        || health.label().to_owned(),
+                        |reason| format!("{} ({reason})", health.label()),
                     );
                     let since = or_dash(health.seconds_in_state.map(age));
                     table.row(&[

@@ -18,7 +18,9 @@ mod preflight;
 mod services;
 mod sockets;
 mod state;
+mod suspects;
 mod sys;
+mod traffic;
 mod usage;
 mod vips;
 
@@ -32,22 +34,15 @@ use tokio::sync::{mpsc, watch};
 pub use self::services::{ServiceMaps as SimulatedMaps, fake::Kernel as SimulatedKernel};
 pub use self::{
     cleanup::{Removed, cleanup},
-    flows::FlowTables,
+    flows::{FlowTables, Surveyor},
     network::{InterfaceStatus, Network, NodeSockets, TcStatus, XdpStatus},
     observe::{COUNTERS, Decision, Rings, Tally},
-    options::{Options, PinOptions},
+    options::{Options, PinOptions, Switch},
 };
 use self::{
-    flows::SharedReport,
-    leftovers::Leftover,
-    maps::Maps,
-    observe::{Counters, TrafficNotes},
-    pins::Pins,
-    services::ServiceMaps,
-    sockets::SocketHooks,
-    state::Shared,
-    usage::UsageMap,
-    vips::Vips,
+    flows::SharedReport, leftovers::Leftover, maps::Maps, observe::Counters, pins::Pins,
+    services::ServiceMaps, sockets::SocketHooks, state::Shared, traffic::TrafficNotes,
+    usage::UsageMap, vips::Vips,
 };
 use crate::{
     model::{Backend, Frontend, Overflow, Protocol, SocketAddress},
@@ -67,6 +62,7 @@ pub struct Datapath {
     counters: Counters,
     usage: UsageMap,
     flows: FlowTables,
+    surveyor: Surveyor,
     flow_report: SharedReport,
     sockets: SocketHooks,
     node_addresses: watch::Sender<Vec<IpAddr>>,
@@ -114,6 +110,16 @@ impl Datapath {
 
     /// Ends a batch of changes: UDP flows and sockets whose backend has gone are made to move.
     pub fn commit(&mut self) {
+        let suspects = &mut self.traffic.suspects;
+        let has_suspects = u8::from(!suspects.is_empty());
+        if self.settings.get().has_suspects != has_suspects {
+            self.settings
+                .edit(|settings| settings.has_suspects = has_suspects);
+        }
+        if suspects.take_growth() {
+            // Every flow comes by the slow path once, and those of suspects stay there.
+            self.state.turn_route_epoch();
+        }
         let cluster_ips = self.vips.take_changes(&self.services);
         if !cluster_ips.is_empty() {
             // If the interface task has stopped, its status channel says so.
@@ -145,6 +151,15 @@ impl Datapath {
         self.services.read_backends(address)
     }
 
+    /// `resets` says whether its connections are to be reset. With `None` it is no suspect.
+    pub fn set_suspect(&mut self, backend: &Backend, resets: Option<bool>) {
+        let (suspects, backend) = (&mut self.traffic.suspects, encode::backend(backend));
+        match resets {
+            Some(resets) => suspects.add(backend, resets),
+            None => suspects.remove(&backend),
+        }
+    }
+
     pub fn traffic(&self) -> &TrafficNotes {
         &self.traffic
     }
@@ -159,6 +174,10 @@ impl Datapath {
 
     pub fn flows(&self) -> &FlowTables {
         &self.flows
+    }
+
+    pub fn surveyor(&self) -> &Surveyor {
+        &self.surveyor
     }
 
     pub fn counter(&self, counter: lb_common::Counter) -> u64 {
@@ -217,6 +236,7 @@ impl Datapath {
         let entries = self.vips.audit()?
             + self.services.audit()?
             + self.traffic.audit()?
+            + self.traffic.suspects.audit()?
             + self.state.audit()?
             + self.settings.audit()?;
         let mut repairs = self.maps.audit()?;

@@ -1,27 +1,18 @@
-//! What the programs report: traffic notes, counters, signals, traces and logs.
+//! What the programs report: counters, signals, traces and logs.
 
-use std::{collections::BTreeSet, net::SocketAddr, os::fd::AsRawFd, time::Duration};
+use std::{net::SocketAddr, os::fd::AsRawFd};
 
 use anyhow::Result;
 use aya::{
     Ebpf,
     maps::{MapData, PerCpuArray, RingBuf},
 };
-use bytemuck::{Pod, Zeroable};
-use lb_common::{Counter, Ticks, Trace, maps};
+use bytemuck::Pod;
+use lb_common::{Counter, Trace, maps};
 use tokio::io::{Interest, unix::AsyncFd};
 
-use super::{
-    encode,
-    maps::{
-        Maps,
-        table::{Map, SetDigest, Table},
-    },
-};
-use crate::{
-    health::{Moment, Observer, Traffic},
-    model::{Backend, SocketAddress},
-};
+use super::{encode, maps::Maps};
+use crate::model::{Backend, SocketAddress};
 
 /// The kind of thing that a counter counts.
 #[derive(Clone, Copy, PartialEq)]
@@ -30,13 +21,14 @@ pub enum Tally {
     Flows,
     Drops,
     Retries,
+    Resets,
     PortClashes,
     FlowTableFull,
     EvictedWaiting,
 }
 
 /// Every counter with its name, which is its label in metrics and its word in traces.
-pub const COUNTERS: [(Counter, Tally, &str); 24] = [
+pub const COUNTERS: [(Counter, Tally, &str); 26] = [
     (Counter::PacketXdp, Tally::Packets, "xdp"),
     (Counter::PacketTcDirect, Tally::Packets, "tc_direct"),
     (Counter::PacketTc, Tally::Packets, "tc"),
@@ -44,6 +36,8 @@ pub const COUNTERS: [(Counter, Tally, &str); 24] = [
     (Counter::SocketSelected, Tally::Flows, "socket"),
     (Counter::Moved, Tally::Flows, "moved"),
     (Counter::Refused, Tally::Flows, "no_endpoints"),
+    (Counter::Lent, Tally::Flows, "lent"),
+    (Counter::ResetDead, Tally::Resets, "reset"),
     (Counter::Retried, Tally::Retries, "retried"),
     (
         Counter::DropNoLocalBackend,
@@ -86,113 +80,6 @@ impl Counters {
         self.0
             .get(&(counter as u32), 0)
             .map_or(0, |per_cpu| per_cpu.iter().sum())
-    }
-}
-
-/// `lb_traffic`. The keys are ours; the values are the programs'.
-pub struct TrafficNotes {
-    table: Table<lb_common::Backend, lb_common::Traffic>,
-    wanted: BTreeSet<lb_common::Backend>,
-    /// Backends for which there is no room, here or in `lb_backends`. Probes alone judge them.
-    waiting: BTreeSet<lb_common::Backend>,
-}
-
-impl TrafficNotes {
-    pub(super) fn new(maps: &Maps) -> Self {
-        Self {
-            table: maps.table(maps::TRAFFIC),
-            wanted: BTreeSet::new(),
-            waiting: BTreeSet::new(),
-        }
-    }
-
-    pub fn watch(&mut self, backend: &Backend) {
-        self.add(encode::backend(backend));
-    }
-
-    pub fn unwatch(&mut self, backend: &Backend) {
-        let key = encode::backend(backend);
-        self.remove(&key);
-        self.waiting.remove(&key);
-    }
-
-    fn add(&mut self, key: lb_common::Backend) {
-        if self.wanted.len() < self.table.capacity() && self.wanted.insert(key) {
-            self.waiting.remove(&key);
-            // If this fails, the audit tries again.
-            let _ = self.table.put_new(&key, &Zeroable::zeroed());
-        } else if !self.wanted.contains(&key) {
-            self.waiting.insert(key);
-        }
-    }
-
-    fn remove(&mut self, key: &lb_common::Backend) {
-        if self.wanted.remove(key) {
-            let _ = self.table.delete(key);
-        }
-    }
-
-    pub(super) fn has_waiting(&self) -> bool {
-        !self.waiting.is_empty()
-    }
-
-    /// Of a frontend's backends, only those that got a slot are to take up room here.
-    pub(super) fn make_room<'a>(
-        &mut self,
-        backends: impl Iterator<Item = &'a Backend>,
-        in_slots: &BTreeSet<lb_common::Backend>,
-    ) {
-        for key in backends
-            .map(encode::backend)
-            .filter(|key| !in_slots.contains(key))
-        {
-            self.remove(&key);
-            self.waiting.insert(key);
-        }
-        in_slots.iter().for_each(|key| self.add(*key));
-    }
-
-    pub(super) fn audit(&self) -> Result<u64> {
-        let mut digest = SetDigest::default();
-        self.wanted.iter().for_each(|key| digest.add(key, &()));
-        self.table.scan(&mut |key, _| digest.subtract(&key, &()))?;
-        if digest.is_even() {
-            return Ok(0);
-        }
-        let (mut present, mut strays) = (0, Vec::new());
-        self.table.scan(&mut |key, _| {
-            if self.wanted.contains(&key) {
-                present += 1
-            } else {
-                strays.push(key)
-            }
-        })?;
-        strays.iter().try_for_each(|key| self.table.delete(key))?;
-        if present < self.wanted.len() {
-            self.wanted
-                .iter()
-                .try_for_each(|key| self.table.put_new(key, &Zeroable::zeroed()))?;
-        }
-        Ok((strays.len() + self.wanted.len().saturating_sub(present)) as u64)
-    }
-}
-
-impl Observer for TrafficNotes {
-    fn traffic(&self, backend: &Backend, now: Moment) -> Traffic {
-        let Some(notes) = self.table.get(&encode::backend(backend)) else {
-            return Traffic::default();
-        };
-        let ticks = encode::now();
-        let moment = |at: Ticks| now - Duration::from_millis(ticks.millis_since(at));
-        Traffic {
-            used_at: moment(notes.used_at),
-            answered_at: moment(notes.answered_at),
-            refused_at: moment(notes.refused_at),
-            stalled_at: moment(notes.stalled_at),
-            witnessed_at: moment(notes.witnessed_at),
-            witnesses: notes.witnesses,
-            vouched_at: moment(notes.vouched_at),
-        }
     }
 }
 

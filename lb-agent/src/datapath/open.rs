@@ -19,18 +19,19 @@ use lb_common::{
 use tokio::sync::{mpsc, watch};
 
 use super::{
-    Datapath, FlowTables, Network, Options, Rings,
+    Datapath, FlowTables, Network, Options, Rings, Surveyor,
     flows::{self, SharedReport},
     leftovers::{self, Leftover},
     load, lock,
     maps::{Inheritance, is_young},
     network,
-    observe::{Counters, TrafficNotes},
+    observe::Counters,
     pins::Pins,
     preflight,
     services::ServiceMaps,
     sockets::SocketHooks,
     state::Shared,
+    traffic::TrafficNotes,
     usage::UsageMap,
     vips::Vips,
 };
@@ -84,6 +85,7 @@ impl Datapath {
         let has_other_young_table = old_buckets.is_some() || inheritance.has_retired_maps();
         let (mut ebpf, maps) = load::load(options, inheritance)?;
         let sweep = load::program_fd(&ebpf, load::SWEEP)?.try_clone_to_owned()?;
+        let nudge = load::program_fd(&ebpf, load::NUDGE)?.try_clone_to_owned()?;
 
         let state = Shared::<State>::adopt(maps.table(STATE), options)?;
         let settings = Shared::<Settings>::adopt(maps.table(SETTINGS))?;
@@ -121,7 +123,8 @@ impl Datapath {
         maps.shrink()?;
         flows::spawn_upkeep(&maps, sweep, settings.clone(), flow_report.clone())?;
         let datapath = Self {
-            traffic: TrafficNotes::new(&maps),
+            traffic: TrafficNotes::new(&maps)?,
+            surveyor: Surveyor::new(&maps, nudge),
             counters: Counters::new(&maps)?,
             usage: UsageMap::new(&maps)?,
             flows: FlowTables::new(&maps),

@@ -1,9 +1,9 @@
 //! What the monitor asks of the prober, and what it gets back.
 
-use std::time::Duration;
+use std::{fmt, sync::Arc, time::Duration};
 
 use super::Moment;
-use crate::model::{Backend, NodeName, Protocol, SocketAddress};
+use crate::model::{Backend, Check, Name, NodeName, Protocol, SocketAddress};
 
 const DNS_PORT: u16 = 53;
 
@@ -11,13 +11,16 @@ const DNS_PORT: u16 = 53;
 pub enum Subject {
     Backend(Backend),
     Node(NodeName),
+    /// A Service's application probe, at one target.
+    Check(Name, Backend),
 }
 
-/// A half-open handshake if `target` is TCP, a DNS query if it is UDP.
+/// Without a `check`, a half-open handshake if `target` is TCP, a DNS query if it is UDP.
 #[derive(Clone, Debug)]
 pub struct Probe {
     pub subject: Subject,
     pub target: SocketAddress,
+    pub check: Option<Arc<Check>>,
     pub sent_at: Moment,
     pub timeout: Duration,
 }
@@ -33,15 +36,39 @@ pub enum Outcome {
     TimedOut,
     /// The fault was ours, such as a stall or a lack of sockets.
     Inconclusive,
+    /// An application probe has connected, and failed.
+    Rejected(Complaint),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Complaint {
+    Status(u16),
+    NotServing,
+    NoAnswer,
+    Garbled,
+    Closed,
+}
+
+impl fmt::Display for Complaint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Status(status) => write!(f, "gets status {status}"),
+            Self::NotServing => write!(f, "is not told SERVING"),
+            Self::NoAnswer => write!(f, "gets no answer"),
+            Self::Garbled => write!(f, "gets no valid answer"),
+            Self::Closed => write!(f, "finds its port closed"),
+        }
+    }
 }
 
 impl Outcome {
-    pub const NAMES: [&str; 5] = [
+    pub const NAMES: [&str; 6] = [
         "passed",
         "refused",
         "unreachable",
         "timed_out",
         "inconclusive",
+        "rejected",
     ];
 
     pub fn name(self) -> &'static str {
@@ -51,6 +78,7 @@ impl Outcome {
             Self::Unreachable => 2,
             Self::TimedOut => 3,
             Self::Inconclusive => 4,
+            Self::Rejected(_) => 5,
         }]
     }
 }

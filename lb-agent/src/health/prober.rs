@@ -1,4 +1,4 @@
-//! Sends probes that applications never see.
+//! Sends probes. Applications see only those that their Service asks for.
 //!
 //! It has a thread to itself: a handshake that is not aborted within some 200 ms completes, and
 //! the agent's main task may be busy for longer.
@@ -14,14 +14,17 @@ use anyhow::Result;
 use socket2::{Domain, Socket, Type};
 use tokio::{
     io::{Interest, unix::AsyncFd},
+    net::TcpStream,
     sync::mpsc,
     task::JoinSet,
+    time::timeout_at,
 };
 
-use super::{Outcome, Probe};
-use crate::model::Protocol;
+use super::{Complaint, Outcome, Probe, check};
+use crate::model::{Check, Protocol};
 
-/// A time-out that fires later than this shows that we were not running, and may have been deaf.
+/// A time-out that fires later than this shows that we were not running. If the whole machine was
+/// paused, the answer may still be on its way.
 const STALL: Duration = Duration::from_millis(50);
 const DNS_HEADER: usize = 12;
 const DNS_RESPONSE: u8 = 0x80;
@@ -71,14 +74,15 @@ async fn serve(
 
 async fn run(probe: &Probe) -> Outcome {
     let started = Instant::now();
-    let result = match Attempt::start(probe) {
-        Ok(attempt) => attempt.finish(started + probe.timeout).await,
-        Err(error) => Err(error),
+    let result = match (&probe.check, started + probe.timeout) {
+        (Some(check), deadline) => ask_application(probe, check, deadline).await,
+        (None, deadline) => async { Attempt::start(probe)?.finish(deadline).await.map(Ok) }.await,
     };
     let elapsed = started.elapsed();
-    let stalled = elapsed > probe.timeout + STALL;
     match result.map_err(|error| error.kind()) {
-        Ok(()) => Outcome::Passed(elapsed.min(probe.timeout)),
+        Ok(Err(Complaint::NoAnswer)) if elapsed > probe.timeout + STALL => Outcome::Inconclusive,
+        Ok(Err(complaint)) => Outcome::Rejected(complaint),
+        Ok(Ok(())) => Outcome::Passed(elapsed.min(probe.timeout)),
         Err(ErrorKind::ConnectionRefused | ErrorKind::ConnectionReset) => {
             Outcome::Refused(elapsed.min(probe.timeout))
         }
@@ -87,9 +91,20 @@ async fn run(probe: &Probe) -> Outcome {
             | ErrorKind::NetworkUnreachable
             | ErrorKind::PermissionDenied,
         ) => Outcome::Unreachable,
-        Err(ErrorKind::WouldBlock) if !stalled => Outcome::TimedOut,
+        Err(ErrorKind::WouldBlock | ErrorKind::TimedOut) => Outcome::TimedOut,
         Err(_) => Outcome::Inconclusive,
     }
+}
+
+async fn ask_application(
+    probe: &Probe,
+    check: &Check,
+    deadline: Instant,
+) -> io::Result<Result<(), Complaint>> {
+    let target = probe.target.socket_addr();
+    let stream = timeout_at(deadline.into(), TcpStream::connect(target)).await??;
+    let answer = timeout_at(deadline.into(), check::ask(stream, target, check)).await;
+    Ok(answer.unwrap_or(Err(Complaint::NoAnswer)))
 }
 
 struct Attempt {
@@ -139,11 +154,15 @@ impl Attempt {
         // SAFETY: the descriptor is borrowed from a socket that outlives the registration.
         let ready = unsafe { AsyncFd::register_with_interest(self.socket.as_fd(), interest) }
             .map_err(io::Error::from)?;
-        let answer = ready.async_io(interest, |_| self.check());
+        let wait_until = |deadline: Instant| {
+            timeout_at(deadline.into(), ready.async_io(interest, |_| self.check()))
+        };
+        let mut answer = wait_until(deadline).await;
+        if answer.is_err() && deadline.elapsed() > STALL {
+            answer = wait_until(Instant::now() + STALL).await;
+        }
         // After a time-out, look once more: the answer may have come while we were not running.
-        tokio::time::timeout_at(deadline.into(), answer)
-            .await
-            .unwrap_or_else(|_| self.check())
+        answer.unwrap_or_else(|_| self.check())
     }
 
     fn check(&self) -> io::Result<()> {

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
     time::Duration,
 };
 
@@ -9,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Cause, Moment};
 use crate::{
-    model::{Backend, NodeName},
+    model::{Backend, Name, NodeName},
     routing::{Eviction, Evictions, Verdicts},
 };
 
@@ -20,6 +21,9 @@ pub struct SavedHealth {
     pub(super) evicted: Vec<SavedEviction>,
     /// Nodes that have answered before, and whether each is silent now.
     pub(super) nodes: BTreeMap<NodeName, bool>,
+    /// Services, each with an address that fails its application probe.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub(super) failed_checks: BTreeSet<(Name, IpAddr)>,
 }
 
 /// Sorted by backend.
@@ -59,6 +63,10 @@ impl SavedHealth {
 }
 
 impl Evictions for SavedHealth {
+    fn fails_check(&self, service: &Name, address: IpAddr) -> bool {
+        self.failed_checks.contains(&(service.clone(), address))
+    }
+
     fn eviction(&self, backend: &Backend) -> Option<Eviction> {
         Some(
             self.saved_eviction(backend)?

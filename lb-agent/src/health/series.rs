@@ -134,7 +134,7 @@ impl Series {
         self.in_flight = self.in_flight.saturating_sub(1);
         let failure = match outcome {
             Outcome::Passed(round_trip) => return self.pass(sent_at, round_trip),
-            Outcome::Inconclusive => return,
+            Outcome::Inconclusive | Outcome::Rejected(_) => return,
             Outcome::Refused(_) => Failure::Refused,
             Outcome::Unreachable => Failure::Unreachable,
             Outcome::TimedOut => Failure::TimedOut,

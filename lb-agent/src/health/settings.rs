@@ -5,6 +5,8 @@ use std::time::Duration;
 use clap::{Args, ValueEnum, value_parser};
 use serde::{Deserialize, Serialize};
 
+use crate::datapath::Switch;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Mode {
@@ -56,6 +58,28 @@ pub struct Settings {
     /// When a backend that only probes spoke against gets real traffic again; doubles each time
     #[arg(long = "readmit-after", env = "HOLDFAST_READMIT_AFTER", value_name = "TIME", default_value = "10s", value_parser = duration)]
     pub readmit_after: Duration,
+
+    /// How long an evicted backend must be silent for its sessions to move and its connections to be reset
+    #[arg(long, env = "HOLDFAST_DEAD_AFTER", value_name = "TIME", default_value = "5s", value_parser = long_duration)]
+    pub dead_after: Duration,
+
+    /// Whether to reset the TCP connections to a dead backend
+    #[arg(
+        long,
+        env = "HOLDFAST_RESETS",
+        value_name = "SWITCH",
+        default_value = "on"
+    )]
+    pub resets: Switch,
+
+    /// Whether to send the HTTP and gRPC probes that Services ask for, and to check the apiservers' /readyz
+    #[arg(
+        long,
+        env = "HOLDFAST_APPLICATION_PROBES",
+        value_name = "SWITCH",
+        default_value = "on"
+    )]
+    pub application_probes: Switch,
 }
 
 fn duration(text: &str) -> Result<Duration, String> {
@@ -64,4 +88,11 @@ fn duration(text: &str) -> Result<Duration, String> {
         .ok()
         .filter(|duration| allowed.contains(duration))
         .ok_or_else(|| "expected a time from 10ms to 1h".to_owned())
+}
+
+fn long_duration(text: &str) -> Result<Duration, String> {
+    let parsed = duration(text)
+        .ok()
+        .filter(|duration| duration.as_secs() >= 2);
+    parsed.ok_or_else(|| "expected a time from 2s to 1h".to_owned())
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Moment, Settings,
+    Exchanges, Moment, Settings,
     series::{Failure, Series},
 };
 use crate::routing::Eviction;
@@ -55,13 +55,18 @@ pub enum Cause {
     PortClosed,
     /// Plain UDP: every port of its pod that can be probed is dead.
     PodSilent,
+    /// It accepts connections and does not answer them, while a sibling does.
+    Sick,
+    /// Several clients fail here and then succeed at a sibling, whatever probes say.
+    ClientsFail,
 }
 
 impl Cause {
     /// Of doubtful evictions, the oldest count first.
     pub(super) fn eviction(self, since: Moment) -> Eviction {
         match self {
-            Self::TimedOut => Eviction::Doubtful {
+            Self::PortClosed => Eviction::Gone,
+            Self::TimedOut | Self::Sick | Self::ClientsFail => Eviction::Doubtful {
                 rank: since.since(Moment::LONG_AGO).as_micros() as u64,
             },
             _ => Eviction::Certain,
@@ -82,6 +87,13 @@ pub struct Traffic {
     pub witnesses: u32,
     /// If the witnesses are all one client, when another was last answered.
     pub vouched_at: Moment,
+    /// A digest of the last witness.
+    pub witness: u32,
+    /// When it last sent a packet on any flow. That is noted only while it is a suspect.
+    pub heard_at: Moment,
+    pub exchanges: Exchanges,
+    /// How many connections in a row have had no answer to their data.
+    pub unanswered: u32,
 }
 
 impl Traffic {
@@ -276,7 +288,7 @@ impl Case<'_> {
                 now,
             );
         }
-        if evidence.is_pod_silent {
+        if evidence.is_pod_silent && !traffic.answered_after(Moment::LONG_AGO, now) {
             return standing.evict(Cause::PodSilent, true, None, now);
         }
         standing.turn(State::Unprobeable, now)

@@ -41,6 +41,8 @@ pub fn service(service: &str, cluster_ip: &str) -> Service {
         affinity_seconds: None,
         health_check_node_port: None,
         health_off: false,
+        resets_off: false,
+        check: None,
     }
 }
 

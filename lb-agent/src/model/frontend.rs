@@ -3,7 +3,7 @@
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::{Backend, Endpoint, Name, NodeName, SocketAddress};
+use super::{Backend, Endpoint, Name, NodeName, Protocol, SocketAddress};
 use crate::problem::Problem;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -14,6 +14,7 @@ pub struct Frontend {
     pub affinity: Option<Affinity>,
     pub sources: Option<SourceFilter>,
     pub retry: bool,
+    pub resets_off: bool,
     pub pool: Pool,
     /// Where this node and its pods go instead, under an external `Local` policy.
     pub inside: Option<Pool>,
@@ -22,6 +23,17 @@ pub struct Frontend {
 impl Frontend {
     pub fn pools(&self) -> impl Iterator<Item = &Pool> {
         [&self.pool].into_iter().chain(&self.inside)
+    }
+
+    /// Only UDP flows and affinities remember a backend, so other frontends suspend none.
+    #[must_use]
+    pub fn without_needless_members(mut self) -> Self {
+        if self.address.protocol != Protocol::Udp && self.affinity.is_none() {
+            for pool in [&mut self.pool].into_iter().chain(&mut self.inside) {
+                pool.suspended.clear();
+            }
+        }
+        self
     }
 }
 
@@ -68,6 +80,8 @@ pub struct Pool {
     pub backends: Vec<Backend>,
     /// UDP only: others that still serve, and so keep the flows they have. Sorted.
     pub draining: Vec<Backend>,
+    /// Evicted ones that may come back, and so keep their UDP flows and affinities. Sorted.
+    pub suspended: Vec<Backend>,
     /// There are endpoints, though none that this pool may use: drop rather than refuse.
     pub drop_when_empty: bool,
     /// Every backend is evicted, so all are used.

@@ -15,7 +15,9 @@ pub use cluster::{Change, Cluster, Listing};
 pub use frontend::{
     Affinity, Frontend, FrontendKind, Masquerade, Overflow, Placement, Pool, SourceFilter,
 };
-pub use objects::{Endpoint, Hints, Name, Node, NodeName, Service, ServicePort, Slice, SlicePort};
+pub use objects::{
+    Check, CheckKind, Endpoint, Hints, Name, Node, NodeName, Service, ServicePort, Slice, SlicePort,
+};
 
 #[cfg(test)]
 pub mod fixtures;

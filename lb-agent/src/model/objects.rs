@@ -60,6 +60,32 @@ pub struct Service {
     /// The Service has opted out of eviction and retry.
     #[serde(default, skip_serializing_if = "is_default")]
     pub health_off: bool,
+    /// It has opted out of having its connections reset.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub resets_off: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub check: Option<Arc<Check>>,
+}
+
+/// An application probe.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Check {
+    pub kind: CheckKind,
+    /// `None` for the target of the Service's first TCP port.
+    pub port: Option<u16>,
+    /// For gRPC, the name of the service to ask about.
+    pub path: Box<str>,
+    pub host: Option<Box<str>>,
+    /// The ranges of HTTP statuses that pass, with both ends.
+    pub statuses: Box<[(u16, u16)]>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum CheckKind {
+    Http,
+    Https,
+    Grpc,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use crate::{
-    health::{Cause, Outcome, Probe},
+    health::{Outcome, Probe, Survey},
     model::{Backend, Frontend, Name, NodeName, SocketAddress},
     routing::HealthCheck,
     source::snapshot::Snapshot,
@@ -31,6 +31,10 @@ pub enum Effect {
     HealthCheck(Name, Option<HealthCheck>),
     /// Answer with [`super::Reconciler::on_outcome`].
     Probe(Probe),
+    /// Whether a suspect's connections are to be reset. With `None` it is no suspect any more.
+    SetSuspect(Backend, Option<bool>),
+    /// Answer with [`super::Reconciler::on_survey`].
+    Survey(Survey),
     FetchNode(NodeName),
     /// The endpoints of `default/kubernetes`, to fall back on.
     LearnApiservers(Vec<SocketAddr>),
@@ -47,6 +51,7 @@ pub enum Effect {
 #[derive(Debug)]
 pub enum Tally {
     Probe(Outcome),
-    Eviction(Cause),
+    Eviction(&'static str),
+    Death,
     Restoration,
 }

@@ -1,10 +1,21 @@
 //! Feeding the health monitor, and acting on what it finds.
 
+use std::{collections::BTreeMap, time::Duration};
+
 use super::{Effect, Reconciler, Tally, Urgency};
 use crate::{
-    health::{Event, Mode, Moment, Monitor, Observer, Outcome, Probe, State},
+    datapath::Switch,
+    health::{
+        Complaint, Errand, Event, Life, Mode, Moment, Monitor, Observer, Outcome, Probe, State,
+        Survey,
+    },
     model::{Backend, Change, Name},
 };
+
+/// The reason of an eviction by an application probe.
+pub const CHECK_FAILED: &str = "check_failed";
+/// A sick backend is compared with at most this many others.
+const SIBLINGS: usize = 16;
 
 impl Reconciler {
     pub fn mode(&self) -> Mode {
@@ -18,6 +29,11 @@ impl Reconciler {
         let new = self.mode();
         tracing::warn!("health is switched from {} to {}", old.name(), new.name());
         if (old == Mode::Off) != (new == Mode::Off) {
+            let cleared = self
+                .monitor
+                .suspects()
+                .map(|backend| Effect::SetSuspect(*backend, None));
+            self.effects.extend(cleared);
             self.monitor = Monitor::new(self.config.health.clone(), self.node.name.clone());
             self.monitor.set_node_count(self.cluster.node_count());
             for (backend, placement, judged) in self.router.backends() {
@@ -46,6 +62,46 @@ impl Reconciler {
     ) {
         self.effects.push_back(Effect::Count(Tally::Probe(outcome)));
         self.monitor.on_outcome(probe, outcome, now, observer);
+    }
+
+    fn resets(&self) -> bool {
+        self.config.health.resets == Switch::On
+    }
+
+    pub(super) fn poll_survey(&mut self, now: Moment) -> Option<Survey> {
+        let mut survey = self.monitor.poll_survey(now)?;
+        if !(self.resets() && self.mode() == Mode::Enforce) {
+            let waking = survey
+                .values_mut()
+                .filter(|errand| **errand == Errand::Wake);
+            waking.for_each(|errand| *errand = Errand::CountResettable);
+        }
+        Some(survey)
+    }
+
+    /// Tells on how many connections each errand of an [`Effect::Survey`] was done, and its cost.
+    pub fn on_survey(
+        &mut self,
+        done: &BTreeMap<Backend, usize>,
+        cost: Duration,
+        now: Moment,
+        observer: &impl Observer,
+    ) {
+        self.monitor.on_survey(done, cost, now, observer);
+    }
+
+    pub(super) fn set_check_targets(&mut self, service: &Name, targets: Vec<Backend>, now: Moment) {
+        let is_allowed =
+            self.config.health.application_probes == Switch::On && self.mode() != Mode::Off;
+        let check = self
+            .cluster
+            .service(service)
+            .and_then(|service| service.check.clone());
+        self.monitor.set_checks(
+            service,
+            check.filter(|_| is_allowed).map(|check| (check, targets)),
+            now,
+        );
     }
 
     /// One of this node's uplinks has come back up.
@@ -84,6 +140,37 @@ impl Reconciler {
                 node,
                 is_silent: false,
             } => tracing::info!("the node {node} is no longer silent"),
+            Event::Regraded(backend) => {
+                self.router.touch_users_of(&backend);
+                self.count_verdict();
+            }
+            Event::Suspect(backend, life) => self.on_suspect(backend, life, now, observer),
+            Event::Cleared(backend) => {
+                self.maps.is_uncommitted = true;
+                self.effects.push_back(Effect::SetSuspect(backend, None));
+            }
+            Event::Woke(backend, connections) if self.resets() => {
+                let verb = if self.mode() == Mode::Enforce {
+                    "resetting"
+                } else {
+                    "would reset"
+                };
+                tracing::info!(connections, "{verb} the connections to {backend}");
+            }
+            Event::Woke(..) => {}
+            Event::NeedSiblings(backend) => {
+                let siblings = self.router.siblings_of(&backend).take(SIBLINGS).collect();
+                self.monitor.set_siblings(&backend, siblings);
+            }
+            Event::CheckVerdict {
+                service,
+                target,
+                complaint,
+            } => self.on_check_verdict(&service, &target, complaint),
+            Event::CheckDropped(service) => {
+                self.router.touch(&service);
+                self.count_verdict();
+            }
             Event::NeedNode(node) => {
                 self.tell_monitor_of(&node, now, observer);
                 if node != self.node.name {
@@ -109,11 +196,7 @@ impl Reconciler {
             .map(Name::as_str)
             .collect();
         let services = services.join(",");
-        let verb = if self.mode() == Mode::Enforce {
-            "evicted"
-        } else {
-            "would evict"
-        };
+        let verb = self.eviction_verb();
         match (from, to) {
             (State::Evicted(_), State::Evicted(cause)) => {
                 tracing::info!(
@@ -129,7 +212,7 @@ impl Reconciler {
                     "{verb} {backend}: {evidence}"
                 );
                 self.effects
-                    .push_back(Effect::Count(Tally::Eviction(cause)));
+                    .push_back(Effect::Count(Tally::Eviction(cause.name())));
             }
             (State::Evicted(_), _) => {
                 tracing::info!(
@@ -139,12 +222,60 @@ impl Reconciler {
                 );
                 self.effects.push_back(Effect::Count(Tally::Restoration));
             }
-            _ => return tracing::info!(services, "{backend} is {}: {evidence}", to.name()),
+            _ => tracing::info!(services, "{backend} is {}: {evidence}", to.name()),
         }
+    }
+
+    fn eviction_verb(&self) -> &'static str {
+        if self.mode() == Mode::Enforce {
+            "evicted"
+        } else {
+            "would evict"
+        }
+    }
+
+    fn on_suspect(&mut self, backend: Backend, life: Life, now: Moment, observer: &impl Observer) {
+        if let Some(report) = self
+            .monitor
+            .report(&backend, now, observer)
+            .filter(|_| life != Life::Possible)
+        {
+            tracing::warn!("{backend} is dead: {}", report.evidence);
+            self.effects.push_back(Effect::Count(Tally::Death));
+        }
+        // The programs themselves hold back while health only observes.
+        let resets = life == Life::Dead { may_reset: true } && self.resets();
+        self.maps.is_uncommitted = true;
+        self.effects
+            .push_back(Effect::SetSuspect(backend, Some(resets)));
+    }
+
+    fn on_check_verdict(&mut self, service: &Name, target: &Backend, complaint: Option<Complaint>) {
+        let (services, address) = (service.as_str(), target.address);
+        let tally = if let Some(complaint) = complaint {
+            tracing::warn!(
+                services,
+                reason = CHECK_FAILED,
+                "{} {address}: the application probe {complaint}",
+                self.eviction_verb()
+            );
+            Tally::Eviction(CHECK_FAILED)
+        } else {
+            tracing::info!(
+                services,
+                "restored {address}: the application probe no longer fails"
+            );
+            Tally::Restoration
+        };
+        self.effects.push_back(Effect::Count(tally));
+        self.router.touch(service);
+        self.count_verdict();
+    }
+
+    fn count_verdict(&mut self) {
         self.maps.verdicts += 1;
         self.effects
             .push_back(Effect::SetVerdicts(self.maps.verdicts));
-        self.router.touch_users_of(backend);
         self.saving.mark(Urgency::Prompt);
     }
 }

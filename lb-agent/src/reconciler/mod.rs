@@ -18,6 +18,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use self::saving::{Saving, Urgency};
 pub use self::{
     effect::{Effect, Tally},
+    health::CHECK_FAILED,
     resume::Pinned,
 };
 use crate::{
@@ -102,6 +103,8 @@ impl Reconciler {
                 self.wind_up(milestone);
             } else if let Some(probe) = self.monitor.poll_probe(now, observer) {
                 self.send_probe(probe, now, observer);
+            } else if let Some(survey) = self.poll_survey(now) {
+                return Some(Effect::Survey(survey));
             } else if !self.monitor.has_events() {
                 return self.poll_save(now);
             }
@@ -130,7 +133,7 @@ impl Reconciler {
                 Effect::WatchTraffic(backend)
             }
             Update::Forget(backend) => {
-                self.monitor.forget(&backend);
+                self.monitor.unlist(&backend, now);
                 Effect::UnwatchTraffic(backend)
             }
             Update::Program(frontend) => {
@@ -143,6 +146,7 @@ impl Reconciler {
                 Effect::Withdraw(address)
             }
             Update::HealthCheck(check) => Effect::HealthCheck(service.clone(), check),
+            Update::CheckTargets(targets) => return self.set_check_targets(service, targets, now),
             Update::Conflict(conflict) => return tracing::warn!("{conflict}"),
             Update::Unsupported(port) => {
                 return tracing::warn!("{}", view::Unsupported::new((service, &port)));
@@ -199,6 +203,10 @@ impl Reconciler {
         }
         match milestone {
             Milestone::Resumed => {
+                // An application probe that is no longer sent cannot go on evicting.
+                self.monitor
+                    .remembered_checks()
+                    .for_each(|service| self.router.touch(service));
                 self.monitor.recall_from(SavedHealth::default());
                 if self.maps.is_synced {
                     let adopted_frontends = self.router.adopted_frontends();

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use super::{Basis, Reconciler};
+use super::{Basis, CHECK_FAILED, Reconciler};
 use crate::{
-    health::{Mode, Moment, Monitor, Observer, State},
+    health::{Cause, Mode, Moment, Monitor, Observer, State},
     model::{Backend, Endpoint, Name, Node, SocketAddress},
     problem::Problem,
     routing::{self, Evictions, Router},
@@ -77,19 +77,32 @@ impl Reconciler {
     }
 
     pub fn backends(&self, now: Moment, observer: &impl Observer) -> Vec<view::Backend> {
-        let backends = self
+        let listed = self
             .router
             .backends()
-            .map(|(backend, placement, _)| view::Backend {
-                address: *backend,
-                node: placement.node.clone(),
-                health: self.health_of(backend, now, observer),
-                services: self.router.users_of(backend).to_vec(),
+            .map(|(backend, placement, _)| (backend, placement));
+        let backends = listed
+            .chain(self.monitor.lingering())
+            .map(|(backend, placement)| {
+                let services = self.router.users_of(backend);
+                view::Backend {
+                    address: *backend,
+                    node: placement.node.clone(),
+                    health: self.health_of(backend, services, now, observer),
+                    services: services.to_vec(),
+                }
             });
         backends.collect()
     }
 
-    fn health_of(&self, backend: &Backend, now: Moment, observer: &impl Observer) -> view::Health {
+    /// A failed application probe of one of `services` shows, unless the backend is out for all.
+    fn health_of(
+        &self,
+        backend: &Backend,
+        services: &[Name],
+        now: Moment,
+        observer: &impl Observer,
+    ) -> view::Health {
         let Some(report) = self.monitor.report(backend, now, observer) else {
             let evidence = if self.router.users_of(backend).is_empty() {
                 "not judged, as this node does not use it"
@@ -99,11 +112,33 @@ impl Reconciler {
             return view::Health {
                 state: State::Unknown.name().to_owned(),
                 reason: None,
+                dead: false,
                 evidence: evidence.to_owned(),
                 seconds_in_state: None,
             };
         };
+        let failure = |service| {
+            Some((
+                service,
+                self.monitor.failed_check(service, backend.address)?,
+            ))
+        };
+        if let Some((service, (complaint, since))) = services.iter().find_map(failure)
+            && !matches!(report.state, State::Evicted(_))
+        {
+            return view::Health {
+                state: State::Evicted(Cause::Sick).name().to_owned(),
+                reason: Some(CHECK_FAILED.to_owned()),
+                dead: false,
+                evidence: format!(
+                    "the application probe of {service} {complaint}; {}",
+                    report.evidence
+                ),
+                seconds_in_state: Some(now.since(since).as_secs_f64()),
+            };
+        }
         view::Health {
+            dead: report.is_dead,
             state: report.state.name().to_owned(),
             reason: match report.state {
                 State::Evicted(cause) => Some(cause.name().to_owned()),
@@ -147,7 +182,7 @@ impl Reconciler {
                 address: backend,
                 node: endpoint.and_then(|endpoint| endpoint.node.clone()),
                 apiserver: condition(endpoint).to_owned(),
-                health: self.health_of(&backend, now, observer),
+                health: self.health_of(&backend, std::slice::from_ref(name), now, observer),
                 in_maps: in_maps.remove(&backend).unwrap_or_default(),
             });
 

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
-    eviction::{self, Evictions, NoEvictions},
-    service::{HealthCheck, Routes, endpoints_of},
+    eviction::{self, Evictions, NoEvictions, OfService},
+    service::{HealthCheck, Routes, check_targets, endpoints_of},
 };
 use crate::model::{Backend, Endpoint, Frontend, Placement, Pool, Service, Slice};
 
@@ -16,8 +16,9 @@ pub fn route(
     slices: &[Slice],
     health: &dyn Evictions,
 ) -> Routes {
-    let health = if is_judged(frontends) {
-        health
+    let of_service = OfService(service, health);
+    let health: &dyn Evictions = if is_judged(frontends) {
+        &of_service
     } else {
         &NoEvictions
     };
@@ -25,18 +26,32 @@ pub fn route(
         .into_iter()
         .flat_map(|service| endpoints_of(service, slices))
         .collect();
-    let subtract = |pool: &Pool| Pool {
-        drop_when_empty: pool.drop_when_empty,
-        ..eviction::pool(
-            pool.backends.clone(),
-            &[],
-            pool.draining.iter().copied(),
-            health,
-        )
+    let subtract = |pool: &Pool| {
+        // A suspended one returns unless it is still evicted.
+        let listed: BTreeSet<_> = pool
+            .backends
+            .iter()
+            .chain(&pool.suspended)
+            .copied()
+            .collect();
+        Pool {
+            drop_when_empty: pool.drop_when_empty,
+            ..eviction::pool(
+                listed.into_iter().collect(),
+                &[],
+                pool.draining.iter().copied(),
+                health,
+            )
+        }
     };
     let pools = frontends.iter().flat_map(Frontend::pools);
     let all: BTreeSet<_> = pools
-        .flat_map(|pool| pool.backends.iter().chain(&pool.draining))
+        .flat_map(|pool| {
+            pool.backends
+                .iter()
+                .chain(&pool.draining)
+                .chain(&pool.suspended)
+        })
         .collect();
     let place = |backend: &Backend| match known.get(backend) {
         Some(endpoint) => Placement::of(endpoint),
@@ -47,18 +62,25 @@ pub fn route(
         },
     };
     let port = service.and_then(|service| service.health_check_node_port);
+    let backends: Vec<_> = all
+        .into_iter()
+        .map(|backend| (*backend, place(backend)))
+        .collect();
     Routes {
         frontends: (frontends.iter())
-            .map(|frontend| Frontend {
-                pool: subtract(&frontend.pool),
-                inside: frontend.inside.as_ref().map(subtract),
-                ..frontend.clone()
+            .map(|frontend| {
+                Frontend {
+                    pool: subtract(&frontend.pool),
+                    inside: frontend.inside.as_ref().map(subtract),
+                    ..frontend.clone()
+                }
+                .without_needless_members()
             })
             .collect(),
-        backends: all
-            .into_iter()
-            .map(|backend| (*backend, place(backend)))
-            .collect(),
+        check_targets: service.map_or(Vec::new(), |service| {
+            check_targets(service, slices, &backends)
+        }),
+        backends,
         health_check: port.and_then(|port| health_check(port, frontends, &known, health)),
         unsupported: Vec::new(),
     }
@@ -84,7 +106,7 @@ fn health_check(
         local.peek()?;
         let backends = local.flat_map(|frontend| &frontend.pool.backends);
         let ready = backends.filter(|backend| {
-            health.eviction(backend).is_none()
+            eviction::may_serve(health.eviction(backend))
                 && known
                     .get(backend)
                     .is_none_or(|endpoint| !endpoint.terminating)

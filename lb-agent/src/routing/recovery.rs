@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Eviction, Evictions, route};
-use crate::model::{Backend, Cluster, Frontend, Node, SocketAddress};
+use crate::model::{Backend, Cluster, Frontend, Name, Node, SocketAddress};
 
 /// Amendments to the saved evictions. Being evicted outweighs serving.
 #[derive(Debug, Default, PartialEq)]
@@ -78,6 +78,10 @@ impl Evictions for Amended<'_> {
         saved
             .eviction(backend)
             .filter(|_| !verdicts.serving.contains(backend))
+    }
+
+    fn fails_check(&self, service: &Name, address: std::net::IpAddr) -> bool {
+        self.0.fails_check(service, address)
     }
 }
 

@@ -25,6 +25,8 @@ pub enum Update {
     Withdraw(SocketAddress),
     Forget(Backend),
     HealthCheck(Option<HealthCheck>),
+    /// Where the Service's application probe goes from now on.
+    CheckTargets(Vec<Backend>),
     Conflict(Conflict),
     Unsupported(ServicePort),
 }
@@ -51,6 +53,7 @@ struct Routed {
     backends: Box<[(Backend, Placement)]>,
     judged: bool,
     has_health_check: bool,
+    has_check: bool,
 }
 
 impl Router {
@@ -133,6 +136,7 @@ impl Router {
             backends: routes.backends.into(),
             judged,
             has_health_check: routes.health_check.is_some(),
+            has_check: !routes.check_targets.is_empty(),
         };
 
         let mut updates = Vec::new();
@@ -162,6 +166,9 @@ impl Router {
         self.forget_old_backends(&name, &old, &new, &mut updates);
         if old.has_health_check || new.has_health_check {
             updates.push(Update::HealthCheck(routes.health_check));
+        }
+        if old.has_check || new.has_check {
+            updates.push(Update::CheckTargets(routes.check_targets));
         }
         let known = self.unsupported.remove(&name).unwrap_or_default();
         updates.extend(
@@ -280,6 +287,20 @@ impl Router {
 
     pub fn users_of(&self, backend: &Backend) -> &[Name] {
         self.users.get(backend).map_or(&[], |users| users)
+    }
+
+    /// Other backends of the same Services, on the same port.
+    pub fn siblings_of(&self, backend: &Backend) -> impl Iterator<Item = Backend> {
+        let services = self
+            .users_of(backend)
+            .iter()
+            .filter_map(|user| self.routed.get(user));
+        let is_sibling = move |other: &Backend| {
+            (other.port, other.protocol) == (backend.port, backend.protocol) && other != backend
+        };
+        services
+            .flat_map(|routed| routed.backends.iter().map(|(other, _)| *other))
+            .filter(is_sibling)
     }
 
     /// Every backend in use, sorted, with where it runs and whether health is to judge it.

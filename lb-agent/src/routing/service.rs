@@ -1,10 +1,10 @@
 //! The frontends of one Service.
 
-use std::net::IpAddr;
+use std::{collections::BTreeSet, net::IpAddr};
 
 use super::{
     candidates::{self, Candidates, Member},
-    eviction::{self, Evictions, NoEvictions},
+    eviction::{self, Evictions, OfService},
 };
 use crate::model::{
     Affinity, Backend, Endpoint, Frontend, FrontendKind, Masquerade, Node, Placement, Pool,
@@ -18,6 +18,8 @@ pub struct Routes {
     /// Every backend that a frontend uses or could fall back on. Sorted, each once.
     pub backends: Vec<(Backend, Placement)>,
     pub health_check: Option<HealthCheck>,
+    /// Where the Service's application probe goes.
+    pub check_targets: Vec<Backend>,
     pub unsupported: Vec<ServicePort>,
 }
 
@@ -30,11 +32,7 @@ pub struct HealthCheck {
 }
 
 pub fn route(service: &Service, slices: &[Slice], node: &Node, health: &dyn Evictions) -> Routes {
-    let health = if service.health_off {
-        &NoEvictions
-    } else {
-        health
-    };
+    let health = &OfService(Some(service), health);
     let mut routes = Routes {
         health_check: service
             .health_check_node_port
@@ -64,7 +62,45 @@ pub fn route(service: &Service, slices: &[Slice], node: &Node, health: &dyn Evic
     routes.frontends.dedup_by_key(|frontend| frontend.address);
     routes.backends.sort();
     routes.backends.dedup_by_key(|(backend, _)| *backend);
+    routes.check_targets = check_targets(service, slices, &routes.backends);
     routes
+}
+
+/// One for each address of the sorted `backends`.
+pub fn check_targets(
+    service: &Service,
+    slices: &[Slice],
+    backends: &[(Backend, Placement)],
+) -> Vec<Backend> {
+    let Some(check) = service.check.as_ref().filter(|_| !service.health_off) else {
+        return Vec::new();
+    };
+    let mut targets: Vec<_> = backends.iter().map(|(backend, _)| *backend).collect();
+    match check.port {
+        Some(port) => targets
+            .iter_mut()
+            .for_each(|target| *target = Backend::new(target.address, port, Protocol::Tcp)),
+        None => {
+            let first = service
+                .ports
+                .iter()
+                .find(|port| port.protocol == Protocol::Tcp);
+            let members = |port| {
+                service
+                    .cluster_ips
+                    .iter()
+                    .flat_map(move |&ip| candidates::members(slices, port, ip))
+            };
+            let wanted: BTreeSet<_> = first
+                .into_iter()
+                .flat_map(members)
+                .map(|(backend, _)| backend)
+                .collect();
+            targets.retain(|target| wanted.contains(target));
+        }
+    }
+    targets.dedup_by_key(|target| target.address);
+    targets
 }
 
 /// Every endpoint of the Service as a backend, whether or not it may serve. Sorted, each once.
@@ -92,7 +128,7 @@ fn health_check(
         .filter(|(backend, endpoint)| {
             endpoint.ready
                 && candidates::is_on(endpoint, node)
-                && health.eviction(backend).is_none()
+                && eviction::may_serve(health.eviction(backend))
         })
         .map(|(backend, _)| backend.address)
         .collect();
@@ -161,30 +197,37 @@ impl PortRouter<'_> {
             }),
             sources: None,
             retry: !service.health_off,
+            resets_off: service.resets_off,
             pool,
             inside: None,
         };
-        routes.frontends.push(base(
-            FrontendKind::ClusterIp,
-            self.cluster_ip,
-            self.port.port,
-            pool(service.internal_local),
-        ));
+        routes.frontends.push(
+            base(
+                FrontendKind::ClusterIp,
+                self.cluster_ip,
+                self.port.port,
+                pool(service.internal_local),
+            )
+            .without_needless_members(),
+        );
         routes
             .frontends
-            .extend(external.into_iter().map(|(kind, address, port)| Frontend {
-                masquerade: if service.external_local {
-                    Masquerade::Never
-                } else {
-                    Masquerade::Always
-                },
-                sources: if kind == FrontendKind::LoadBalancer {
-                    self.source_filter()
-                } else {
-                    None
-                },
-                inside: service.external_local.then(|| cluster.clone()),
-                ..base(kind, address, port, pool(service.external_local))
+            .extend(external.into_iter().map(|(kind, address, port)| {
+                Frontend {
+                    masquerade: if service.external_local {
+                        Masquerade::Never
+                    } else {
+                        Masquerade::Always
+                    },
+                    sources: if kind == FrontendKind::LoadBalancer {
+                        self.source_filter()
+                    } else {
+                        None
+                    },
+                    inside: service.external_local.then(|| cluster.clone()),
+                    ..base(kind, address, port, pool(service.external_local))
+                }
+                .without_needless_members()
             }));
     }
 

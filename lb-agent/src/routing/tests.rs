@@ -97,6 +97,36 @@ fn a_slow_backend_is_kept_rather_than_failing_open_onto_a_dead_one() {
 }
 
 #[test]
+fn a_resting_backend_serves_only_when_no_other_answers() {
+    let resting = (certain(1).0, Eviction::Resting);
+    assert_eq!(serving(&web(), pods(2), &[resting]), (vec![2], false));
+    for other in [certain(2), doubtful(2, 0)] {
+        assert_eq!(
+            serving(&web(), pods(2), &[resting, other]),
+            (vec![1], false)
+        );
+    }
+}
+
+#[test]
+fn affinities_stay_with_a_backend_until_it_is_gone() {
+    let sticky = Service {
+        affinity_seconds: Some(60),
+        ..web()
+    };
+    let suspended = |service, eviction| {
+        routes(service, pods(2), &[(certain(1).0, eviction)])
+            .frontends
+            .remove(0)
+            .pool
+            .suspended
+    };
+    assert_eq!(suspended(&sticky, Eviction::Certain), [certain(1).0]);
+    assert_eq!(suspended(&sticky, Eviction::Gone), []);
+    assert_eq!(suspended(&web(), Eviction::Certain), []);
+}
+
+#[test]
 fn eviction_widens_a_preference_one_step_at_a_time() {
     let mut endpoints = pods(3);
     for (endpoint, zone) in endpoints.iter_mut().zip(["a", "a", "b"]) {

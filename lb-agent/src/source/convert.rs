@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use k8s_openapi::jiff::Timestamp;
 use serde::{Deserializer, de::DeserializeOwned};
 
-use super::{printable, wire};
+use super::{annotations, printable, wire};
 use crate::model::{
     Change, Endpoint, Hints, Name, Node, Protocol, Service, ServicePort, Slice, SlicePort,
 };
@@ -153,6 +153,11 @@ fn service(object: wire::Service, notes: &mut Vec<String>) -> Result<Change> {
         "the session affinity's timeoutSeconds must be above 0"
     );
 
+    let ports = spec
+        .ports
+        .iter()
+        .map(|port| service_port(port, kind != "ClusterIP", notes));
+    let ports: Box<[_]> = ports.collect::<Result<_>>()?;
     let service = Service {
         name: name.clone(),
         created: metadata
@@ -160,11 +165,8 @@ fn service(object: wire::Service, notes: &mut Vec<String>) -> Result<Change> {
             .as_deref()
             .map_or(Ok(0), timestamp)?,
         cluster_ips: frontend_addresses("spec.clusterIPs", cluster_ips, notes)?,
-        ports: spec
-            .ports
-            .iter()
-            .map(|port| service_port(port, kind != "ClusterIP", notes))
-            .collect::<Result<_>>()?,
+        check: annotations::check(&name, &ports, &metadata.annotations.0, notes),
+        ports,
         external_ips: frontend_addresses("spec.externalIPs", &spec.external_ips, notes)?,
         load_balancer_ips: frontend_addresses(
             "status.loadBalancer.ingress",
@@ -181,7 +183,8 @@ fn service(object: wire::Service, notes: &mut Vec<String>) -> Result<Change> {
         affinity_seconds: has_affinity.then_some(affinity_seconds),
         health_check_node_port: Some(spec.health_check_node_port)
             .filter(|&port| port != 0 && is_load_balancer && external_local),
-        health_off: is_health_off(&metadata.annotations.health, notes),
+        health_off: annotations::is_off(&metadata.annotations.0, "health", notes),
+        resets_off: annotations::is_off(&metadata.annotations.0, "resets", notes),
     };
     Ok(Change::Service(name, Some(service)))
 }
@@ -207,16 +210,6 @@ fn service_port(
         port: port.port,
         node_port: Some(port.node_port).filter(|&port| port != 0 && has_node_ports),
     })
-}
-
-fn is_health_off(annotation: &serde_json::Value, notes: &mut Vec<String>) -> bool {
-    let is_off = *annotation == "off" || *annotation == false;
-    if !(is_off || annotation.is_null() || *annotation == "on" || *annotation == true) {
-        notes.push(format!(
-            "ignoring the annotation holdfast.lb/health: {annotation}; it takes \"on\" or \"off\""
-        ));
-    }
-    is_off
 }
 
 fn slice(object: wire::Slice, notes: &mut Vec<String>) -> Result<Change> {

@@ -1,5 +1,6 @@
 //! Where objects come from: the apiserver, manifest files, or the snapshot of an earlier run.
 
+mod annotations;
 pub mod apiserver;
 mod convert;
 pub mod files;

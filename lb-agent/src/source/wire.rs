@@ -3,7 +3,12 @@
 //! Deserializing into these skips the rest, `managedFields` above all, without building it. Values
 //! are checked in `convert`.
 
-use serde::{Deserialize, Deserializer, de::IgnoredAny};
+use serde::{
+    Deserialize, Deserializer,
+    de::{IgnoredAny, MapAccess, Visitor},
+};
+
+use super::annotations::{Annotations, PREFIX};
 
 /// A field that may be missing or `null`.
 fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
@@ -47,6 +52,34 @@ pub struct Labels {
     pub zone: Option<String>,
 }
 
+/// Other annotations can be as large as the object, and are skipped.
+#[derive(Debug, Default)]
+pub struct OurAnnotations(pub Annotations);
+
+impl<'de> Deserialize<'de> for OurAnnotations {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        input.deserialize_map(Self::default())
+    }
+}
+
+impl<'de> Visitor<'de> for OurAnnotations {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("a mapping")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
+        while let Some(key) = map.next_key::<String>()? {
+            match key.strip_prefix(PREFIX) {
+                Some(name) => _ = self.0.insert(name.to_owned(), map.next_value()?),
+                None => _ = map.next_value::<IgnoredAny>()?,
+            }
+        }
+        Ok(self)
+    }
+}
+
 lenient! {
     struct Metadata {
         name: String,
@@ -54,13 +87,7 @@ lenient! {
         creation_timestamp: Option<String>,
         deletion_timestamp: Option<String>,
         labels: Labels,
-        annotations: Annotations,
-    }
-
-    struct Annotations {
-        // Not a string, because YAML reads an unquoted `off` as false.
-        #[serde(rename = "holdfast.lb/health")]
-        health: serde_json::Value,
+        annotations: OurAnnotations,
     }
 
     // Enough of any object to name it and to resume a watch after it.

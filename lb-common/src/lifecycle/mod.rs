@@ -4,13 +4,14 @@
 //! opening ── first answer ──> answered ── client goes on ──> established ── FINs, RST ──> closed
 //! ```
 
+mod exchange;
 mod status;
 #[cfg(test)]
 mod tests;
 
 use bytemuck::{Pod, Zeroable};
 
-pub use self::status::Status;
+pub use self::{exchange::Exchange, status::Status};
 use crate::{
     Ticks,
     tcp::{ACK, FIN, RST, SYN},

@@ -30,6 +30,8 @@ pub struct Scratch<A> {
     pub action: Action,
     /// Whether the MAC address of the next hop in `route` is known.
     pub is_resolved: bool,
+    /// The flow's next packet in this direction is to take the slow path too.
+    pub stays_slow: bool,
     /// Where `flow` is stored.
     pub place: Place,
     /// A copy of the packet's flow, or the flow that is being opened.
@@ -119,6 +121,8 @@ pub struct Choice {
     pub client: Address,
     /// The frontend's key as it is in the map, and the backend once one is chosen.
     pub member: MemberKey,
+    /// The client's own backend is suspended, and this one stands in for it.
+    pub is_lent: bool,
 }
 
 /// What governs a new flow, besides its backend.

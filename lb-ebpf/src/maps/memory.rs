@@ -66,11 +66,12 @@ mod target {
         unsafe { atomic_cxchg::<T, { SeqCst }, { SeqCst }>(word, old, new).0 == old }
     }
 
-    /// Returns `value`, about which the optimiser then knows nothing.
+    /// Returns `value`, about which the optimiser then knows nothing. Nor does it keep what it has
+    /// loaded across this, which would take much of the stack.
     #[inline(always)]
     pub fn opaque(mut value: u64) -> u64 {
         // SAFETY: the instruction changes nothing. Without one, the kernel rejects the line table.
-        unsafe { core::arch::asm!("{0} = {0}", inout(reg) value, options(pure, nomem, nostack)) };
+        unsafe { core::arch::asm!("{0} = {0}", inout(reg) value, options(nostack)) };
         value
     }
 }

@@ -68,6 +68,8 @@ impl Mark {
     pub const HALF_TRANSLATED: Self = Self(0x4802);
     /// The clone of a packet that was dropped in its favour.
     pub const CLONE: Self = Self(0x4803);
+    /// A segment of the agent's, which the egress program is to send out of another device.
+    pub const RELAYED: Self = Self(0x4804);
 
     /// A segment for a frontend that has no flow here. `digest` stands for its destination.
     #[inline(always)]

@@ -62,6 +62,26 @@ impl<const HOOK: u8, const IP_HEADER: u32> Skb<HOOK, IP_HEADER> {
         marked
     }
 
+    /// The device for a packet that has [`Mark::RELAYED`].
+    #[inline(always)]
+    pub fn relay_target(&self) -> u32 {
+        field!(self.cb[2])
+    }
+
+    #[inline(always)]
+    pub fn set_relay_target(&self, ifindex: u32) {
+        // SAFETY: the context is valid, and `cb` is the program's to write.
+        unsafe { (&raw mut (*self.skb).cb[2]).write_volatile(ifindex) };
+    }
+
+    #[inline(always)]
+    pub fn send_clone(&self, ifindex: u32, mark: Mark) -> bool {
+        self.set_mark(mark);
+        // SAFETY: the context is valid.
+        let status = unsafe { bpf_clone_redirect(self.skb, ifindex, 0) };
+        status == 0
+    }
+
     #[inline(always)]
     fn set_control_block(&self, [first, second]: [u32; 2]) {
         // SAFETY: the context is valid, and `cb` is the program's to write.

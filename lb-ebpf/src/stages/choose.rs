@@ -82,7 +82,9 @@ pub fn as_before<A: Family>(choice: &mut Choice, flow: &Record<A>) {
 /// Whether a UDP flow may stay with the chosen backend.
 #[inline(always)]
 pub fn still_serves(choice: &Choice) -> bool {
-    MEMBERS.find(&choice.member).is_some()
+    MEMBERS
+        .find(&choice.member)
+        .is_some_and(|value| choice.member.keeps_flows(*value))
 }
 
 /// Chooses a backend: the client's last, under affinity, or else the one that `hash` falls on.
@@ -90,6 +92,7 @@ pub fn still_serves(choice: &Choice) -> bool {
 #[inline(never)]
 pub fn backend(choice: &mut Choice, hash: u32, now: Ticks) -> bool {
     let seconds = choice.frontend.affinity_seconds;
+    choice.is_lent = false;
     if seconds == 0 {
         return by_hash(choice, hash);
     }
@@ -101,11 +104,14 @@ pub fn backend(choice: &mut Choice, hash: u32, now: Ticks) -> bool {
         && now.millis_since(affinity.used_at) < u64::from(seconds) * 1000
     {
         (choice.member.backend, affinity.used_at) = (affinity.backend, now);
-        if MEMBERS
-            .find(&choice.member)
-            .is_some_and(|slot| *slot != MemberKey::NO_SLOT)
-        {
-            return true;
+        match MEMBERS.find(&choice.member).copied() {
+            // By the client alone, so that all its flows meet at one sibling.
+            Some(MemberKey::SUSPENDED) => {
+                choice.is_lent = true;
+                return by_hash(choice, hash::address(key.group, &key.client) as u32);
+            }
+            Some(MemberKey::NO_SLOT) | None => {}
+            Some(_) => return true,
         }
     }
     let found = by_hash(choice, hash);

@@ -101,7 +101,11 @@ pub fn answer<P: Packet, A: Ip>(
     if P::HOOK == Hook::INGRESS && is_for_another_host(packet) {
         return Verdict::Pass;
     }
-    report::packet(scratch.selection.decision, &header.key);
+    if scratch.selection.decision == Counter::ResetDead {
+        report::flow(Counter::ResetDead, &scratch.flow);
+    } else {
+        report::packet(scratch.selection.decision, &header.key);
+    }
     if header.has(RST) || !header.key.tuple.source.widen().is_unicast() {
         return Verdict::Drop;
     }

@@ -77,28 +77,14 @@ fn is_same<A: Ip>(a: &RouteKey<A>, b: &RouteKey<A>) -> bool {
 /// Fills in the route for its key, and returns a `BPF_FIB_LKUP_RET_*`.
 #[inline(never)]
 fn ask<P: Packet, A: Ip>(packet: &P, route: &mut CachedRoute<A>, query: &mut FibQuery) -> u32 {
-    let field = |address: &A| {
-        let wide = address.widen();
-        if A::IS_V6 {
-            wide
-        } else {
-            Address::from_words([wide.words()[3], 0, 0, 0])
-        }
-    };
     let key = &route.key;
-    let (port, is_reply) = (key.server_port.to_be(), key.is_reply != 0);
-    *query = FibQuery {
-        family: if A::IS_V6 { AF_INET6 } else { AF_INET },
-        protocol: key.protocol,
-        source_port: if is_reply { port } else { 0 },
-        destination_port: if is_reply { 0 } else { port },
-        // Any length that fits. Without one, TC would measure this packet against the MTU.
-        total_length: 1,
-        ifindex: key.ifindex,
-        source: field(&key.source),
-        destination: field(&key.destination),
-        ..Zeroable::zeroed()
-    };
+    set_query(query, &key.source, &key.destination, key.ifindex);
+    query.protocol = key.protocol;
+    if key.is_reply != 0 {
+        query.source_port = key.server_port.to_be();
+    } else {
+        query.destination_port = key.server_port.to_be();
+    }
     let status = packet.look_up_route(query);
     route.next_hop = NextHop {
         ifindex: query.ifindex,
@@ -110,4 +96,26 @@ fn ask<P: Packet, A: Ip>(packet: &P, route: &mut CachedRoute<A>, query: &mut Fib
         None => route.device = Zeroable::zeroed(),
     }
     status
+}
+
+/// Asks how a packet that comes in by `ifindex` is forwarded.
+#[inline(always)]
+pub(super) fn set_query<A: Ip>(query: &mut FibQuery, source: &A, destination: &A, ifindex: u32) {
+    let field = |address: &A| {
+        let wide = address.widen();
+        if A::IS_V6 {
+            wide
+        } else {
+            Address::from_words([wide.words()[3], 0, 0, 0])
+        }
+    };
+    *query = FibQuery {
+        family: if A::IS_V6 { AF_INET6 } else { AF_INET },
+        // Any length that fits. Without one, TC would measure this packet against the MTU.
+        total_length: 1,
+        ifindex,
+        source: field(source),
+        destination: field(destination),
+        ..Zeroable::zeroed()
+    };
 }

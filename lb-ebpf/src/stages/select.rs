@@ -68,6 +68,9 @@ pub fn backend<P: Packet, A: Ip>(
             Outcome::Refuse
         };
     }
+    if choice.is_lent && selection.decision != Counter::Retried {
+        selection.decision = Counter::Lent;
+    }
     selection.has_fallback = retry::has_fallback(header, &choice.frontend, selection.retries);
     Outcome::Plan
 }

@@ -167,6 +167,7 @@ fn choice_for(original: &L4Address) -> Choice {
             frontend: Zeroable::zeroed(),
             backend: *original,
         },
+        is_lent: false,
     }
 }
 

@@ -5,6 +5,7 @@
 
 mod client;
 mod dns;
+mod habit;
 mod http;
 mod load;
 mod poller;
@@ -12,6 +13,7 @@ mod rate;
 mod server;
 
 pub use client::{Answer, Connection, Dial, Failure, Outcome};
+pub use habit::{Habit, HabitServer};
 pub use http::Response;
 pub use load::{Attempt, Load, Timeline};
 pub(crate) use poller::Poller;

@@ -93,7 +93,7 @@ impl Server {
     }
 }
 
-fn bind(host: &Host, protocol: Protocol, address: SocketAddr) -> io::Result<Socket> {
+pub(super) fn bind(host: &Host, protocol: Protocol, address: SocketAddr) -> io::Result<Socket> {
     let socket = host.socket(Domain::for_address(address), protocol.socket_type(), None)?;
     socket.set_reuse_address(true)?;
     socket.set_nonblocking(true)?;

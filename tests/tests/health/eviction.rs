@@ -1,14 +1,12 @@
 //! Dead backends are found, whoever their clients are, and serve again once they are back.
 
-use std::net::SocketAddr;
-
 use lb_tests::Protocol::{Tcp, Udp};
-use lb_tests::{Connection, Endpoint, Family, Host, SETTLE, eventually};
+use lb_tests::{Endpoint, Family, SETTLE, eventually};
 use serde_json::json;
 
 use crate::world::Death::{self, Node, Process};
 use crate::world::{
-    App, EVICTIONS, HASTY, Kind, PATIENT, PROBES, World, assert_served_by, finish, next,
+    App, EVICTIONS, HASTY, Kind, PATIENT, PROBES, World, assert_served_by, finish, next, reach,
 };
 
 crate::tests![
@@ -87,8 +85,13 @@ fn a_udp_flow_moves_off_an_evicted_backend(death: Death) {
     w.await_metric(PROBES, 4.0);
     let flows = Family::BOTH.map(|family| {
         [
-            flow_to_victim(&w.client, udp.cluster_ip(family)),
-            flow_to_victim(w.lab.outside(), udp.node_port(w.here(), family)),
+            reach(&w.client, Udp, udp.cluster_ip(family), "victim"),
+            reach(
+                w.lab.outside(),
+                Udp,
+                udp.node_port(w.here(), family),
+                "victim",
+            ),
         ]
     });
 
@@ -97,13 +100,6 @@ fn a_udp_flow_moves_off_an_evicted_backend(death: Death) {
         let answer = eventually("the same socket is answered again", SETTLE, || flow.ask());
         assert_eq!(answer.server, "survivor");
     }
-}
-
-fn flow_to_victim(client: &Host, to: SocketAddr) -> Connection {
-    eventually("a flow reaches the victim", SETTLE, || {
-        let flow = client.dial(Udp, to).timeout(HASTY).connect().ok()?;
-        (flow.ask().ok()?.server == "victim").then_some(flow)
-    })
 }
 
 fn a_udp_backend_that_never_replies_stays_until_it_dies(death: Death) {

@@ -1,6 +1,5 @@
 //! What eviction never does.
 
-use lb_tests::Protocol::Tcp;
 use lb_tests::{Family, SETTLE, eventually};
 use serde_json::json;
 
@@ -21,23 +20,11 @@ const REFUSE: &str = "reject with tcp reset";
 fn established_connections_outlive_an_eviction() {
     let w = World::new();
     let web = w.expose(Kind::Web);
-    let connections = Family::BOTH.map(|family| {
-        let calls = [
-            (&*w.client, web.cluster_ip(family)),
-            (w.here(), web.cluster_ip(family)),
-            (w.lab.outside(), web.node_port(w.here(), family)),
-        ];
-        calls.map(|(client, to)| {
-            eventually("a connection reaches the victim", SETTLE, || {
-                let connection = client.dial(Tcp, to).connect().ok()?;
-                (connection.ask().ok()?.server == "victim").then_some(connection)
-            })
-        })
-    });
+    let connections = w.connections(&web, "victim");
 
     bar_connections(&w.victim.pod, REFUSE);
     w.await_programmed(&web, &[&w.survivor.pod]);
-    for connection in connections.as_flattened() {
+    for connection in &connections {
         assert_eq!(connection.ask().unwrap().server, "victim");
         assert_eq!(connection.echo(100_000), Ok(()));
     }

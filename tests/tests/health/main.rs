@@ -2,12 +2,16 @@
 //!
 //! Each test has a small lab of its own and mostly waits, so more run at once than there are cores.
 
+mod blind_spots;
+mod checks;
 mod eviction;
 mod limits;
 mod operator;
 mod policy;
 mod probes;
+mod resets;
 mod retry;
+mod sickness;
 mod strain;
 mod world;
 
@@ -33,6 +37,10 @@ fn main() -> ExitCode {
     arguments.test_threads.get_or_insert(AT_ONCE);
     let modules = [
         probes::TESTS,
+        resets::TESTS,
+        sickness::TESTS,
+        blind_spots::TESTS,
+        checks::TESTS,
         policy::TESTS,
         strain::TESTS,
         operator::TESTS,

@@ -10,27 +10,28 @@ use lb_tests::{Connection, Family, Pod};
 use socket2::{Domain, Socket, Type};
 
 use crate::world::{
-    Backend, EVICTIONS, HASTY, Kind, PATIENT, World, assert_served_by, bar_connections, filter,
-    finish, lift, next, seen,
+    Backend, DEATHS, EVICTIONS, HASTY, Kind, PATIENT, World, assert_served_by, assert_unbroken,
+    bar_connections, filter, finish, lift, next, seen,
 };
 
 crate::tests![
-    backends_return_after_ten_seconds_without_this_nodes_link,
-    two_percent_loss_fails_no_connection,
+    backends_return_after_twenty_seconds_without_this_nodes_link,
+    five_percent_loss_fails_no_connection,
     a_full_accept_queue_fails_no_connection,
     time_outs_evict_at_most_half_of_the_backends,
-    an_agent_stopped_for_five_seconds_blames_nobody,
+    an_agent_stopped_for_ten_seconds_blames_nobody,
 ];
 
-fn two_percent_loss_fails_no_connection() {
+fn five_percent_loss_fails_no_connection() {
     let w = World::new();
     let web = w.expose(Kind::Web);
+    let connections = w.connections(&web, "victim");
     let lossy = [w.lab.node(0), w.there()];
     for node in lossy {
         filter(
             node,
             "prerouting",
-            "meta l4proto tcp numgen random mod 100 < 2 counter name seen drop",
+            "meta l4proto tcp numgen random mod 100 < 5 counter name seen drop",
         );
     }
     let load = web.load(&w.client, PATIENT);
@@ -41,6 +42,7 @@ fn two_percent_loss_fails_no_connection() {
         assert!(seen(node) > 0, "nothing was lost");
         lift(node);
     }
+    assert_unbroken(&connections);
     w.await_programmed(&web, &w.both());
 }
 
@@ -66,7 +68,7 @@ fn a_full_accept_queue_fails_no_connection() {
 }
 
 /// A listener that never accepts, and the connection that fills its queue.
-fn full_queue(pod: &Pod, family: Family) -> (Socket, Connection) {
+pub fn full_queue(pod: &Pod, family: Family) -> (Socket, Connection) {
     let address = pod.port(family, Kind::Web as u16);
     let listener = pod
         .socket(Domain::for_address(address), Type::STREAM, None)
@@ -104,13 +106,15 @@ fn time_outs_evict_at_most_half_of_the_backends() {
     w.await_programmed(&web, &pods);
 }
 
-fn an_agent_stopped_for_five_seconds_blames_nobody() {
+fn an_agent_stopped_for_ten_seconds_blames_nobody() {
     let w = World::with_dns();
     let apps = [Kind::Web, Kind::Dns, Kind::PlainUdp].map(|kind| w.expose(kind));
     let loads = apps.each_ref().map(|app| app.load(&w.client, PATIENT));
 
+    let connections = w.connections(&apps[0], "victim");
+
     w.here().proxy().pause();
-    thread::sleep(Duration::from_secs(5));
+    thread::sleep(Duration::from_secs(10));
     w.here().proxy().resume();
     next(&loads[0], 60);
 
@@ -118,19 +122,21 @@ fn an_agent_stopped_for_five_seconds_blames_nobody() {
         assert_served_by(&load.stop(), &["survivor", "victim"]);
     }
     assert_eq!(w.here().metric(EVICTIONS), 0.0);
+    assert_unbroken(&connections);
 }
 
-fn backends_return_after_ten_seconds_without_this_nodes_link() {
+fn backends_return_after_twenty_seconds_without_this_nodes_link() {
     let w = World::new();
     let local = Backend::new(w.here(), "local");
     let remote = [Kind::Web, Kind::PlainUdp].map(|kind| w.expose(kind));
     let (mixed, members) = (w.draft("mixed", Kind::Web), [&local.pod, &w.victim.pod]);
     w.publish(&mixed, &members);
     w.await_state(&local.pod, Kind::Web, "healthy");
+    let connections = w.connections(&mixed, "victim");
 
     w.here().set_carrier(false);
     let in_vain = remote.each_ref().map(|app| app.load(&w.client, HASTY));
-    thread::sleep(Duration::from_secs(10));
+    thread::sleep(Duration::from_secs(20));
     assert_served_by(&finish(mixed.load(&w.client, PATIENT)), &["local"]);
     for app in &remote {
         assert_eq!(w.programmed(app, &w.both()), Ok(()), "it must fail open");
@@ -139,6 +145,8 @@ fn backends_return_after_ten_seconds_without_this_nodes_link() {
 
     w.here().set_carrier(true);
     w.await_programmed(&mixed, &members);
+    assert_unbroken(&connections);
+    assert_eq!(w.here().metric(DEATHS), 0.0);
     for pod in w.both() {
         w.await_state(pod, Kind::Web, "healthy");
         w.await_state(pod, Kind::PlainUdp, "unprobeable");

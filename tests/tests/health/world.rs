@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use lb_tests::Protocol::{Tcp, Udp};
 use lb_tests::{
-    Daemon, Failure, Family, Host, Lab, Load, Node, Pod, Proxy, SETTLE, Server, Service, Source,
-    Timeline, eventually,
+    Builder, Connection, Daemon, Failure, Family, Host, Lab, Load, Node, Pod, Protocol, Proxy,
+    SETTLE, Server, Service, Source, Timeline, eventually,
 };
 
 /// Too short for a retransmitted SYN: an attempt that meets a dead backend fails.
@@ -17,6 +17,8 @@ pub const HASTY: Duration = Duration::from_millis(900);
 pub const PATIENT: Duration = Duration::from_secs(10);
 pub const EVICTIONS: &str = "holdfast_evictions_total";
 pub const RETRIES: &str = "holdfast_retries_total";
+pub const RESETS: &str = "holdfast_resets_total";
+pub const DEATHS: &str = "holdfast_deaths_total";
 pub const PROBES: &str = "holdfast_probes_total";
 
 const INTERVAL: Duration = Duration::from_millis(50);
@@ -89,8 +91,14 @@ impl World {
     }
 
     pub fn with_flags(flags: &[&str]) -> Self {
-        let builder = Lab::builder().source(Source::Files).proxy(Proxy::None);
-        let lab = builder.proxy_on(2, Proxy::holdfast_with(flags)).start();
+        Self::start(Lab::builder().source(Source::Files), flags)
+    }
+
+    pub fn start(builder: Builder, flags: &[&str]) -> Self {
+        let lab = builder
+            .proxy(Proxy::None)
+            .proxy_on(2, Proxy::holdfast_with(flags))
+            .start();
         Self {
             client: lab.node(2).pod("client"),
             survivor: Backend::new(lab.node(0), "survivor"),
@@ -150,6 +158,24 @@ impl World {
             }
         }
         app
+    }
+
+    /// One from a pod, one from the node and one from outside, in each family.
+    pub fn connections(&self, app: &App, server: &str) -> Vec<Connection> {
+        self.here()
+            .agent()
+            .wait_for_routes(app.service.cluster_ips());
+        let calls = |family| {
+            [
+                (&*self.client, app.cluster_ip(family)),
+                (self.here(), app.cluster_ip(family)),
+                (self.lab.outside(), app.node_port(self.here(), family)),
+            ]
+        };
+        let calls = Family::BOTH.into_iter().flat_map(calls);
+        calls
+            .map(|(client, to)| reach(client, Tcp, to, server))
+            .collect()
     }
 
     pub fn kill_victim(&self, death: Death) {
@@ -244,6 +270,27 @@ impl App {
         Load::start(INTERVAL, move |n| {
             request(&client, kind, to[n % 2], timeout)
         })
+    }
+}
+
+/// Calls until it has a flow to this server.
+pub fn reach(client: &Host, protocol: Protocol, to: SocketAddr, server: &str) -> Connection {
+    eventually(&format!("a flow reaches {server}"), SETTLE, || {
+        let flow = client.dial(protocol, to).timeout(HASTY).connect().ok()?;
+        (flow.ask().ok()?.server == server).then_some(flow)
+    })
+}
+
+#[track_caller]
+pub fn assert_unbroken(connections: &[Connection]) {
+    for connection in connections {
+        connection.socket().set_read_timeout(Some(SETTLE)).unwrap();
+        assert_eq!(
+            connection.echo(1000),
+            Ok(()),
+            "from {}",
+            connection.local_address()
+        );
     }
 }
 

@@ -195,7 +195,7 @@ fn hooks_on_a_cgroup_without_the_nodes_processes_are_not_ready() {
         arguments(&w, &[("--cgroup-root", empty.to_str().unwrap())]),
     );
     eventually("the agent has its Services", SETTLE, || {
-        agent.log().contains("first full list")
+        agent.log().contains("the full list")
     });
 
     let health = w.healthz();

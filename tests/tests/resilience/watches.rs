@@ -57,20 +57,62 @@ fn keeping_the_watches(w: &World, work: impl FnOnce()) {
     );
 }
 
+const FAIRNESS: &str = "--enable-priority-and-fairness=true";
+
+/// Keeps the agent's requests that match this rule in a queue that never moves. Returns the
+/// FlowSchema, and `path` is one such request.
+fn starve(w: &World, mut rule: Value, path: &str) -> Value {
+    let object = |kind, spec: Value| {
+        json!({
+            "apiVersion": "flowcontrol.apiserver.k8s.io/v1",
+            "kind": kind,
+            "metadata": { "name": "starved" },
+            "spec": spec,
+        })
+    };
+    let limits = json!({
+        "nominalConcurrencyShares": 0,
+        "borrowingLimitPercent": 0,
+        "limitResponse": { "type": "Queue", "queuing": {} },
+    });
+    w.lab.apply(&object(
+        "PriorityLevelConfiguration",
+        json!({ "type": "Limited", "limited": limits }),
+    ));
+    rule["subjects"] = json!([{ "kind": "User", "user": { "name": "system:kube-proxy" } }]);
+    let spec = json!({ "priorityLevelConfiguration": { "name": "starved" }, "matchingPrecedence": 3, "rules": [rule] });
+    let schema = object("FlowSchema", spec);
+    w.lab.apply(&schema);
+    eventually("the queue holds it", 2 * SETTLE, || {
+        !matches!(w.lab.control_plane().get("proxy", path), Ok((200, _)))
+    });
+    schema
+}
+
 #[test]
 fn an_outage_between_the_two_lists_ends_in_a_sync() {
-    let w = World::without_agent(with_apiserver());
-    allow(&w, &["get"], FOLLOW);
+    let w = World::without_agent(with_apiserver().apiserver_flag(FAIRNESS));
+    let slices = json!({ "verbs": ["*"], "apiGroups": ["*"], "resources": ["endpointslices"], "clusterScope": true });
+    let path = "/apis/discovery.k8s.io/v1/endpointslices?timeout=4s";
+    let schema = starve(&w, json!({ "resourceRules": [slices] }), path);
+    let lists = || {
+        let (_, metrics) = w.lab.control_plane().get("admin", "/metrics").unwrap();
+        let is_of_services = |line: &&str| {
+            line.starts_with("apiserver_request_total")
+                && line.contains(r#"resource="services""#)
+                && line.contains("LIST")
+        };
+        metrics.lines().filter(is_of_services).collect::<String>()
+    };
+    let before = lists();
     w.here().start_proxy(Proxy::holdfast());
-    w.wait_for_log(&["WARN", "403", "endpointslices"]);
-    assert_eq!(w.healthz().status, 503);
+    eventually("the Services are listed", SETTLE, || lists() != before);
 
-    w.here().proxy().pause();
-    allow(&w, FOLLOW, FOLLOW);
     w.lab.apiserver(0).pause();
-    w.here().proxy().resume();
     thread::sleep(Duration::from_secs(12));
+    assert_eq!(w.healthz().status, 503);
     w.lab.apiserver(0).resume();
+    w.lab.delete(&schema);
     w.here().wait_for_proxy();
     assert_eq!(w.has_backends(&w.web, &w.backends), Ok(()));
 }
@@ -108,32 +150,11 @@ fn a_forbidden_node_or_watch_takes_no_other_with_it_and_shows_as_stale() {
 /// Both faults show only as time passes, so they share the wait.
 #[test]
 fn the_watches_outlast_a_quiet_cluster_and_a_full_queue() {
-    let w = World::start(
-        with_apiserver().apiserver_flag("--enable-priority-and-fairness=true"),
-        &["--health=off"],
-    );
-    let object = |kind, spec: Value| json!({ "apiVersion": "flowcontrol.apiserver.k8s.io/v1", "kind": kind, "metadata": { "name": "starved" }, "spec": spec });
-    let limits = json!({ "nominalConcurrencyShares": 0, "borrowingLimitPercent": 0, "limitResponse": { "type": "Queue", "queuing": {} } });
+    let w = World::start(with_apiserver().apiserver_flag(FAIRNESS), &["--health=off"]);
     keeping_the_watches(&w, || {
-        w.lab.apply(&object(
-            "PriorityLevelConfiguration",
-            json!({ "type": "Limited", "limited": limits }),
-        ));
-        w.lab.apply(&object(
-            "FlowSchema",
-            json!({
-                "priorityLevelConfiguration": { "name": "starved" },
-                "matchingPrecedence": 3,
-                "rules": [{
-                    "subjects": [{ "kind": "User", "user": { "name": "system:kube-proxy" } }],
-                    "nonResourceRules": [{ "verbs": ["*"], "nonResourceURLs": ["*"] }],
-                }],
-            }),
-        ));
-        eventually("/version waits in the queue", 2 * SETTLE, || {
-            !matches!(w.lab.control_plane().get("proxy", "/version"), Ok((200, _)))
-        });
-        for _ in 0..85 {
+        let rule = json!({ "nonResourceRules": [{ "verbs": ["*"], "nonResourceURLs": ["*"] }] });
+        starve(&w, rule, "/version?timeout=4s");
+        for _ in 0..100 {
             thread::sleep(Duration::from_secs(1));
             assert!(w.here().metric(STALENESS) < 10.0);
         }

@@ -4,6 +4,7 @@ mod idle;
 mod list;
 mod migration;
 mod pressure;
+mod survey;
 mod upkeep;
 mod young;
 
@@ -11,6 +12,7 @@ use lb_common::{Address, Flow, FlowKey, Ipv4, maps, young::Bucket};
 
 pub use self::{
     migration::empty_young_table,
+    survey::Surveyor,
     upkeep::{SharedReport, spawn_upkeep},
 };
 use super::maps::{Maps, table::Table};

@@ -80,7 +80,7 @@ impl Host {
         };
         self.note(result);
 
-        let working = |name| topology.named(name).filter(|(_, link)| link.is_up);
+        let working = |name| topology.named(name).filter(|(_, link)| link.is_running);
         let link = working(ROUTED_END)
             .filter(|_| working(HOOKED_END).is_some_and(|(index, _)| attacher.has_tc(index)));
         let mut path = Path::default();

@@ -31,6 +31,24 @@ pub struct InterfaceStatus {
     pub problem: Option<String>,
 }
 
+impl Network {
+    /// A device whose egress program can send segments for the agent. Ours is always up.
+    pub fn relay(&self) -> Option<u32> {
+        let hooked = self
+            .interfaces
+            .iter()
+            .filter(|interface| interface.tc != TcStatus::Failed);
+        let rank = |role| {
+            [InterfaceRole::Uplink, InterfaceRole::Host]
+                .iter()
+                .position(|good| *good == role)
+        };
+        hooked
+            .max_by_key(|interface| rank(interface.role))
+            .map(|interface| interface.index)
+    }
+}
+
 impl InterfaceStatus {
     pub fn is_failed_uplink(&self) -> bool {
         self.role == InterfaceRole::Uplink && self.tc == TcStatus::Failed

@@ -47,6 +47,8 @@ pub struct Link {
     pub is_ethernet: bool,
     pub is_up: bool,
     pub has_carrier: bool,
+    /// The kernel has acted on the carrier, which can take a second. Until then it drops what is sent.
+    pub is_running: bool,
     /// Its peer or its lower device is in another network namespace.
     pub leads_elsewhere: bool,
     pub master: Option<u32>,
@@ -303,6 +305,7 @@ fn link(message: LinkMessage) -> Link {
         is_ethernet: header.link_layer_type == LinkLayerType::Ether,
         is_up: header.flags.contains(LinkFlags::Up),
         has_carrier: header.flags.contains(LinkFlags::LowerUp),
+        is_running: header.flags.contains(LinkFlags::Running),
         ..Link::default()
     };
     for attribute in message.attributes {

@@ -41,9 +41,9 @@ impl ServiceMaps {
         self.members.scan(&mut |key, slot| {
             if let Some(found) = found
                 .get_mut(&key.frontend)
-                .filter(|_| slot == MemberKey::NO_SLOT)
+                .filter(|_| matches!(slot, MemberKey::NO_SLOT | MemberKey::SUSPENDED))
             {
-                found.draining.push(key.backend);
+                found.draining.push((key.backend, slot));
             }
         })?;
         self.sources.scan(&mut |key, _| {
@@ -99,7 +99,7 @@ impl ServiceMaps {
 struct Found {
     value: Frontend,
     slots: Vec<(u32, Backend)>,
-    draining: Vec<Backend>,
+    draining: Vec<(Backend, u32)>,
     ranges: Vec<RangeKey>,
 }
 
@@ -125,7 +125,7 @@ impl Found {
             draining: self
                 .draining
                 .into_iter()
-                .filter(|backend| seen.insert(*backend))
+                .filter(|(backend, _)| seen.insert(*backend))
                 .collect(),
             ranges: self.ranges.into(),
         }

@@ -15,8 +15,8 @@ use crate::{
 pub struct Entry {
     pub value: Value,
     pub slots: Box<[Backend]>,
-    /// Members without a slot. Sorted.
-    pub draining: Box<[Backend]>,
+    /// Members without a slot, each with its value in `lb_members`. Sorted.
+    pub draining: Box<[(Backend, u32)]>,
     /// Sorted.
     pub ranges: Box<[RangeKey]>,
 }
@@ -58,8 +58,17 @@ impl Entry {
     /// The frontend's entries for anyone and for inside, with their slots yet to be arranged.
     pub fn of(frontend: &Frontend) -> (Self, Option<Self>) {
         let pooled = |pool: &Pool, value: Value| {
-            let [slots, mut draining] = [&pool.backends, &pool.draining]
-                .map(|backends| backends.iter().map(encode::backend).collect::<Box<[_]>>());
+            let slots: Box<[_]> = pool.backends.iter().map(encode::backend).collect();
+            let members = [
+                (&pool.draining, MemberKey::NO_SLOT),
+                (&pool.suspended, MemberKey::SUSPENDED),
+            ];
+            let members = members.into_iter().flat_map(|(backends, value)| {
+                backends
+                    .iter()
+                    .map(move |backend| (encode::backend(backend), value))
+            });
+            let mut draining: Box<[_]> = members.collect();
             draining.sort_unstable();
             let value = Value {
                 backends: slots.len() as u32,
@@ -78,6 +87,7 @@ impl Entry {
             affinity_seconds: frontend.affinity.map_or(0, |affinity| affinity.seconds),
             affinity_group: frontend.affinity.map_or(0, |affinity| affinity.group),
             retry: frontend.retry.into(),
+            spare: frontend.resets_off.into(),
             ..Value::default()
         };
         let value = Value {
@@ -137,6 +147,7 @@ impl Entry {
                 admits_node: value.node_denied == 0,
             }),
             retry: value.retry != 0,
+            resets_off: value.spare != 0,
             pool: self.to_pool(),
             inside: inside.filter(|_| value.has_inside != 0).map(Self::to_pool),
         }
@@ -146,9 +157,16 @@ impl Entry {
         let mut backends: Vec<_> = self.slots.iter().map(encode::socket_address).collect();
         backends.sort_unstable();
         backends.dedup();
+        let members = |wanted| {
+            let members = self.draining.iter().filter(|(_, value)| *value == wanted);
+            members
+                .map(|(backend, _)| encode::socket_address(backend))
+                .collect()
+        };
         Pool {
             backends,
-            draining: self.draining.iter().map(encode::socket_address).collect(),
+            draining: members(MemberKey::NO_SLOT),
+            suspended: members(MemberKey::SUSPENDED),
             drop_when_empty: self.value.drop_when_empty != 0,
             fail_open: self.value.fail_open != 0,
         }
@@ -187,7 +205,7 @@ impl Entry {
         let draining = self
             .draining
             .iter()
-            .map(|backend| (backend, MemberKey::NO_SLOT));
+            .map(|(backend, value)| (backend, *value));
         in_slots
             .chain(draining)
             .map(move |(&backend, slot)| (MemberKey { frontend, backend }, slot))

@@ -199,9 +199,16 @@ impl ServiceMaps {
     }
 
     pub fn serves(&self, key: &FrontendKey, backend: &Backend) -> bool {
+        let member = MemberKey {
+            frontend: *key,
+            backend: *backend,
+        };
         self.wanted.get(key).is_some_and(|entry| {
             entry.slots.contains(backend)
-                || entry.draining.contains(backend)
+                || entry
+                    .draining
+                    .iter()
+                    .any(|&(other, value)| other == *backend && member.keeps_flows(value))
                 || (entry.slots.is_empty() && backend.port == 0)
         })
     }

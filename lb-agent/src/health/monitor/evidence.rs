@@ -1,6 +1,6 @@
 //! Gathering what bears on a backend: its probes, its node, and its pod's other ports.
 
-use super::{Monitor, Record, nodes::NodeRecord};
+use super::{Listing, Monitor, Record, nodes::NodeRecord};
 use crate::{
     health::{Cause, Moment, State, Traffic, probe::can_probe, verdict::Evidence},
     model::{Backend, Protocol},
@@ -13,11 +13,7 @@ impl Monitor {
         record: &'a Record,
         traffic: Traffic,
     ) -> Evidence<'a> {
-        let node = record
-            .placement
-            .node
-            .as_ref()
-            .and_then(|node| self.nodes.get(node));
+        let node = self.node_of(record);
         Evidence {
             probes: can_probe(backend).then_some(&record.probes),
             traffic,
@@ -26,17 +22,20 @@ impl Monitor {
             is_pod_silent: !can_probe(backend)
                 && !self.is_on_host_network(backend, record)
                 && self.is_pod_silent(backend),
-            may_be_shielded: !self.is_on_host_network(backend, record)
-                && record.placement.node.as_ref() != Some(&self.own_node),
+            may_be_shielded: !self.is_on_host_network(backend, record) && !self.is_local(record),
         }
     }
 
-    fn is_on_host_network(&self, backend: &Backend, record: &Record) -> bool {
-        let node = record
-            .placement
-            .node
-            .as_ref()
-            .and_then(|node| self.nodes.get(node));
+    pub(super) fn node_of(&self, record: &Record) -> Option<&NodeRecord> {
+        self.nodes.get(record.placement.node.as_ref()?)
+    }
+
+    pub(super) fn is_local(&self, record: &Record) -> bool {
+        record.placement.node.as_ref() == Some(&self.own_node)
+    }
+
+    pub(super) fn is_on_host_network(&self, backend: &Backend, record: &Record) -> bool {
+        let node = self.node_of(record);
         !record.placement.is_pod
             || node.is_some_and(|node| node.addresses.contains(&backend.address))
     }
@@ -45,7 +44,7 @@ impl Monitor {
     fn is_pod_silent(&self, backend: &Backend) -> bool {
         let mut probed = self
             .ports_of_pod(backend)
-            .filter(|(port, _)| can_probe(port))
+            .filter(|(port, record)| can_probe(port) && record.listing == Listing::Listed)
             .map(|(_, record)| record.standing)
             .peekable();
         probed.peek().is_some()

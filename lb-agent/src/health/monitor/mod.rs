@@ -1,26 +1,31 @@
 //! Keeps the evidence on every backend and node, schedules their probes and calls on the judge.
 
+mod checks;
 mod evidence;
+mod grade;
 mod nodes;
+mod outliers;
 mod pace;
 mod report;
+mod suspects;
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
     time::Duration,
 };
 
-use self::nodes::NodeRecord;
+pub use self::suspects::{Errand, Survey};
+use self::{checks::Checks, nodes::NodeRecord, outliers::Outliers, suspects::Suspects};
 use super::{
-    Cause, Mode, Moment, Outcome, Probe, SavedHealth, Settings, State, Traffic,
+    Cause, Complaint, Life, Moment, Outcome, Probe, SavedHealth, Settings, State, Traffic,
     probe::{Subject, can_probe},
     schedule::Schedule,
     series::{Failure, Series},
     verdict::{self, Standing},
 };
 use crate::{
-    model::{Backend, NodeName, Placement},
-    routing::{Eviction, Evictions, NoEvictions},
+    model::{Backend, Name, NodeName, Placement},
+    routing::Eviction,
 };
 
 /// Reads what the datapath has noted.
@@ -36,6 +41,24 @@ pub enum Event {
         to: State,
         evidence: String,
     },
+    /// What routing is to make of the backend has changed.
+    Regraded(Backend),
+    /// Its every packet is to be noted.
+    Suspect(Backend, Life),
+    /// It is no suspect any more.
+    Cleared(Backend),
+    /// A survey has done [`Errand::Wake`] on so many of its connections.
+    Woke(Backend, usize),
+    /// Answer with [`Monitor::set_siblings`].
+    NeedSiblings(Backend),
+    /// With no complaint, the target passes the Service's application probe again.
+    CheckVerdict {
+        service: Name,
+        target: Backend,
+        complaint: Option<Complaint>,
+    },
+    /// An application probe that was failing has been changed or removed.
+    CheckDropped(Name),
     NodeVerdict {
         node: NodeName,
         is_silent: bool,
@@ -55,6 +78,9 @@ pub struct Monitor {
     /// Those of `backends` that are out. Routing asks about every backend, and few are.
     evicted: BTreeMap<Backend, Eviction>,
     nodes: BTreeMap<NodeName, NodeRecord>,
+    suspects: Suspects,
+    outliers: Outliers,
+    checks: Checks,
     schedule: Schedule,
     reviews: BTreeSet<(Moment, Backend)>,
     events: VecDeque<Event>,
@@ -70,6 +96,16 @@ struct Record {
     probes: Series,
     standing: Standing,
     used_at: Moment,
+    listing: Listing,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Listing {
+    #[default]
+    Listed,
+    /// No Service has it. It is neither probed nor judged until a survey finds connections to it.
+    Removed,
+    Lingering,
 }
 
 impl Monitor {
@@ -82,6 +118,9 @@ impl Monitor {
             backends: BTreeMap::new(),
             evicted: BTreeMap::new(),
             nodes: BTreeMap::new(),
+            suspects: Suspects::default(),
+            outliers: Outliers::default(),
+            checks: Checks::new(),
             reviews: BTreeSet::new(),
             events: VecDeque::new(),
             remembered: SavedHealth::default(),
@@ -90,12 +129,10 @@ impl Monitor {
     }
 
     pub fn track(&mut self, backend: Backend, placement: Placement, now: Moment) {
-        if self
-            .backends
-            .get(&backend)
-            .is_some_and(|record| record.placement == placement)
-        {
-            return;
+        match self.backends.get(&backend) {
+            Some(record) if record.listing != Listing::Listed => self.forget(&backend),
+            Some(record) if record.placement == placement => return,
+            _ => {}
         }
         let mut record = Record {
             placement,
@@ -123,8 +160,12 @@ impl Monitor {
         if record.standing.review_at != Moment::LONG_AGO {
             self.reviews.insert((record.standing.review_at, backend));
         }
-        self.note_standing(backend, record.standing);
+        let is_evicted = record.standing.is_evicted();
         self.backends.insert(backend, Box::new(record));
+        if is_evicted {
+            self.review_suspect(&backend, &Traffic::default(), now);
+            self.regrade(&backend);
+        }
         self.book_backend(&backend, now);
         if !can_probe(&backend) {
             self.review(&backend, Traffic::default(), now);
@@ -173,7 +214,11 @@ impl Monitor {
         let Some(mut record) = self.backends.remove(backend) else {
             return;
         };
-        self.evicted.remove(backend);
+        if self.evicted.remove(backend).is_some() {
+            self.events.push_back(Event::Regraded(*backend));
+        }
+        self.forget_suspect(backend);
+        self.outliers.forget(backend);
         self.schedule
             .book(&Subject::Backend(*backend), &mut record.probes.ticket, None);
         self.reviews.remove(&(record.standing.review_at, *backend));
@@ -193,9 +238,6 @@ impl Monitor {
         };
         let traffic = observer.traffic(backend, now);
         record.used_at = now;
-        if traffic.answered_after(Moment::LONG_AGO, now) && record.probes.is_untried() {
-            record.probes.proven = true;
-        }
         // Plain UDP that never answers, such as syslog, always looks stalled.
         let is_troubled = traffic.is_troubled(now)
             && (can_probe(backend) || traffic.answered_at != Moment::LONG_AGO);
@@ -206,6 +248,7 @@ impl Monitor {
             self.on_node_used(&node, is_troubled, now);
         }
         self.weigh(backend, traffic, now, observer);
+        self.look_for_outlier(backend, &traffic, now, observer);
     }
 
     pub fn on_outcome(
@@ -219,11 +262,19 @@ impl Monitor {
             Subject::Node(node) => {
                 return self.on_node_outcome(node, probe, outcome, now, observer);
             }
+            Subject::Check(service, _) => {
+                return self.on_check_outcome(service, probe, outcome, now);
+            }
             Subject::Backend(backend) => backend,
         };
         let Some(record) = self.backends.get_mut(backend) else {
             return;
         };
+        if matches!(outcome, Outcome::Passed(_))
+            && record.placement.node.as_ref() != Some(&self.own_node)
+        {
+            self.suspects.contact_at = self.suspects.contact_at.max(probe.sent_at);
+        }
         let was_proven = record.probes.proven;
         record.probes.on_outcome(probe.sent_at, outcome);
         self.saved_version += u64::from(was_proven != record.probes.proven);
@@ -261,8 +312,10 @@ impl Monitor {
             self.reviews.pop_first();
             self.weigh(&backend, observer.traffic(&backend, now), now, observer);
         }
+        self.review_outliers(now, observer);
         let subject = self.schedule.poll(now)?;
         let (target, timeout) = match &subject {
+            Subject::Check(service, target) => return self.send_check(service, *target, now),
             Subject::Node(node) => self.send_to_node(node, now)?,
             Subject::Backend(backend) => {
                 let record = self.backends.get_mut(backend)?;
@@ -283,18 +336,10 @@ impl Monitor {
         Some(Probe {
             subject,
             target,
+            check: None,
             sent_at: now,
             timeout,
         })
-    }
-
-    /// What routing is to subtract.
-    pub fn evictions_in(&self, mode: Mode) -> &dyn Evictions {
-        if mode == Mode::Enforce {
-            self
-        } else {
-            &NoEvictions
-        }
     }
 
     pub fn has_events(&self) -> bool {
@@ -306,11 +351,14 @@ impl Monitor {
     }
 
     pub fn next_due(&self) -> Option<Moment> {
-        self.schedule
-            .next_due()
-            .into_iter()
-            .chain(self.reviews.first().map(|(due, _)| *due))
-            .min()
+        let review = self.reviews.first().map(|(due, _)| *due);
+        let times = [
+            self.schedule.next_due(),
+            review,
+            self.suspects.next_due(),
+            self.outliers.next_due(),
+        ];
+        times.into_iter().flatten().min()
     }
 
     /// Judges a backend, and then whatever its fate bears on.
@@ -348,7 +396,11 @@ impl Monitor {
     }
 
     fn review(&mut self, backend: &Backend, traffic: Traffic, now: Moment) {
-        let Some(record) = self.backends.get(backend) else {
+        let Some(record) = self
+            .backends
+            .get(backend)
+            .filter(|record| record.listing != Listing::Removed)
+        else {
             return;
         };
         let evidence = self.evidence(backend, record, traffic);
@@ -356,7 +408,7 @@ impl Monitor {
         let new = verdict::judge(old, &evidence, now, &self.settings);
         // A first, good verdict is no news, and a large cluster has many.
         if new.state != old.state && (old.state != State::Unknown || new.is_evicted()) {
-            let evidence = report::describe(&evidence, now);
+            let evidence = self.describe(backend, record, traffic, now);
             self.events.push_back(Event::Verdict {
                 backend: *backend,
                 from: old.state,
@@ -377,23 +429,10 @@ impl Monitor {
         if new.state == State::Unprobeable {
             record.probes.proven = false;
         }
-        self.note_standing(*backend, new);
-    }
-
-    fn note_standing(&mut self, backend: Backend, standing: Standing) {
-        match standing.state {
-            State::Evicted(cause) => self.evicted.insert(backend, cause.eviction(standing.since)),
-            _ => self.evicted.remove(&backend),
-        };
-    }
-}
-
-impl Evictions for Monitor {
-    fn eviction(&self, backend: &Backend) -> Option<Eviction> {
-        // Routing asks about a backend before it has it tracked.
-        let remembered = self.remembered.eviction(backend);
-        remembered
-            .filter(|_| !self.backends.contains_key(backend))
-            .or_else(|| self.evicted.get(backend).copied())
+        if new.is_evicted() {
+            self.outliers.forget(backend);
+        }
+        self.review_suspect(backend, &traffic, now);
+        self.regrade(backend);
     }
 }

@@ -5,8 +5,8 @@ use std::{collections::BTreeSet, net::IpAddr, time::Duration};
 use super::{Event, Monitor, Observer};
 use crate::{
     health::{
-        Moment, Outcome, Probe, Traffic,
-        probe::Subject,
+        Moment, Outcome, Probe, Settings, Traffic,
+        probe::{Subject, can_probe},
         schedule::Class,
         series::{Failure, Series},
     },
@@ -33,6 +33,10 @@ pub struct NodeRecord {
 impl NodeRecord {
     pub fn silent_since(&self) -> Option<Moment> {
         self.is_silent.then_some(self.silent_since)
+    }
+
+    pub fn is_unprobeable(&self, settings: &Settings) -> bool {
+        !self.probes.proven && self.probes.has_fallen(settings)
     }
 
     fn target(&self) -> Option<SocketAddress> {
@@ -171,6 +175,9 @@ impl Monitor {
         } else {
             outcome
         };
+        if matches!(outcome, Outcome::Passed(_)) {
+            self.suspects.contact_at = self.suspects.contact_at.max(probe.sent_at);
+        }
         node.probes.on_outcome(probe.sent_at, outcome);
         self.saved_version += u64::from(was_proven != node.probes.proven);
 
@@ -180,6 +187,7 @@ impl Monitor {
         } else {
             probes.proven && probes.has_fallen(&self.settings)
         };
+        let is_doubt_new = (failures_before == 0) != (probes.failures == 0);
         // One step early, so that the backends' probes are back by the time the node's are.
         let warning = (self.settings.fall - 1).max(1);
         if probes.proven
@@ -190,7 +198,45 @@ impl Monitor {
             self.alarm_backends(name, now);
         }
         self.set_silent(name, is_silent, now, observer);
+        if is_doubt_new {
+            self.listen_to_streams(name, now, observer);
+        }
         self.book_node(name);
+    }
+
+    /// Plain UDP is never probed, so only its streams can speak for its node.
+    fn listen_to_streams(&mut self, name: &NodeName, now: Moment, observer: &impl Observer) {
+        let backends = self
+            .nodes
+            .get(name)
+            .into_iter()
+            .flat_map(|node| &node.backends);
+        for backend in Vec::from_iter(backends.filter(|backend| !can_probe(backend)).copied()) {
+            self.review_suspect(&backend, &observer.traffic(&backend, now), now);
+        }
+    }
+
+    pub(super) fn probe_node_now(&mut self, name: &NodeName, now: Moment) {
+        if let Some(node) = self.nodes.get_mut(name) {
+            node.probes.press(now);
+            self.book_node(name);
+        }
+    }
+
+    pub(super) fn probe_a_living_node(&mut self, now: Moment) {
+        let living = self.nodes.iter().find(|(_, node)| node.probes.passes > 0);
+        if let Some(name) = living.map(|(name, _)| name.clone()) {
+            self.probe_node_now(&name, now);
+        }
+    }
+
+    /// Those whose probes fail and have never passed, as when a firewall drops them.
+    pub fn unprobeable_nodes(&self) -> impl Iterator<Item = &NodeName> {
+        let nodes = self
+            .nodes
+            .iter()
+            .filter(|(_, node)| node.is_unprobeable(&self.settings));
+        nodes.map(|(name, _)| name)
     }
 
     /// A backend that answers while its node's probes fail shows that those prove nothing.
@@ -228,10 +274,7 @@ impl Monitor {
             .map(|(name, _)| name.clone())
             .collect();
         for name in silent {
-            self.nodes
-                .entry(name.clone())
-                .and_modify(|node| node.probes.press(now));
-            self.book_node(&name);
+            self.probe_node_now(&name, now);
         }
     }
 

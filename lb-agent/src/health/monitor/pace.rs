@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use super::Monitor;
+use super::{Listing, Monitor};
 use crate::{
     health::{
         Moment, State,
@@ -48,7 +48,7 @@ impl Monitor {
         self.schedule.book(
             &Subject::Backend(*backend),
             &mut record.probes.ticket,
-            Some(ticket),
+            Some(ticket).filter(|_| record.listing != Listing::Removed),
         );
     }
 

@@ -2,16 +2,18 @@
 
 use std::time::Duration;
 
-use super::{Monitor, Observer};
+use super::{Listing, Monitor, Observer, Record};
 use crate::{
     health::{
-        Cause, Moment, SavedHealth, State, saved::SavedEviction, series::Failure, verdict::Evidence,
+        Cause, Exchanges, Life, Moment, SavedHealth, State, Traffic, saved::SavedEviction,
+        series::Failure, verdict::Evidence,
     },
-    model::Backend,
+    model::{Backend, Placement},
 };
 
 pub struct Report {
     pub state: State,
+    pub is_dead: bool,
     /// How long the backend has been in that state.
     pub age: Duration,
     pub evidence: String,
@@ -32,13 +34,15 @@ impl State {
 }
 
 impl Cause {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 8] = [
         Self::NodeSilent,
         Self::Refused,
         Self::Unreachable,
         Self::TimedOut,
         Self::PortClosed,
         Self::PodSilent,
+        Self::Sick,
+        Self::ClientsFail,
     ];
 
     pub fn name(self) -> &'static str {
@@ -49,6 +53,8 @@ impl Cause {
             Self::TimedOut => "timed_out",
             Self::PortClosed => "port_closed",
             Self::PodSilent => "pod_silent",
+            Self::Sick => "sick",
+            Self::ClientsFail => "clients_fail",
         }
     }
 }
@@ -61,19 +67,80 @@ impl Monitor {
         observer: &impl Observer,
     ) -> Option<Report> {
         let record = self.backends.get(backend)?;
-        let evidence = describe(
-            &self.evidence(backend, record, observer.traffic(backend, now)),
-            now,
-        );
         Some(Report {
-            state: record.standing.state,
-            age: now.since(record.standing.since),
-            evidence,
+            state: self.state_of(backend, record),
+            is_dead: self
+                .suspects
+                .silence(backend)
+                .is_some_and(|silence| silence.is_dead()),
+            age: now.since(self.age_of(backend, record)),
+            evidence: self.describe(backend, record, observer.traffic(backend, now), now),
         })
     }
 
+    pub(super) fn describe(
+        &self,
+        backend: &Backend,
+        record: &Record,
+        traffic: Traffic,
+        now: Moment,
+    ) -> String {
+        let mut parts = describe(&self.evidence(backend, record, traffic), now);
+        if let Some(outlier) = self
+            .outliers
+            .get(backend)
+            .filter(|outlier| outlier.state() == Some(State::Evicted(Cause::Sick)))
+        {
+            let Exchanges { asked, served } = outlier.record;
+            parts.push(format!(
+                "it answered {served} of {asked} connections while a sibling served"
+            ));
+        }
+        if self
+            .node_of(record)
+            .is_some_and(|node| node.is_unprobeable(&self.settings))
+        {
+            parts.push(
+                "its node cannot be probed, since nothing answers on the kubelet's port".to_owned(),
+            );
+        }
+        if let Some(silence) = self.suspects.silence(backend) {
+            let seconds = now.since(silence.since).as_secs_f64();
+            parts.push(format!(
+                "nothing has come from it on any flow for {seconds:.1} s"
+            ));
+            let is_in_doubt = silence.life == Life::Dead { may_reset: false };
+            parts.extend(is_in_doubt.then(|| {
+                "no other host answers, so this node may be the one that is cut off".to_owned()
+            }));
+        }
+        parts.join("; ")
+    }
+
+    /// Those of the backends that are listed.
     pub fn states(&self) -> impl Iterator<Item = State> {
-        self.backends.values().map(|record| record.standing.state)
+        let listed = self
+            .backends
+            .iter()
+            .filter(|(_, record)| record.listing == Listing::Listed);
+        listed.map(|(backend, record)| self.state_of(backend, record))
+    }
+
+    /// Backends that are no longer listed, and still have connections.
+    pub fn lingering(&self) -> impl Iterator<Item = (&Backend, &Placement)> {
+        let lingering = self
+            .backends
+            .iter()
+            .filter(|(_, record)| record.listing == Listing::Lingering);
+        lingering.map(|(backend, record)| (backend, &record.placement))
+    }
+
+    pub fn suspects(&self) -> impl Iterator<Item = &Backend> {
+        self.suspects.watched()
+    }
+
+    pub fn dead_backends(&self) -> usize {
+        self.suspects.dead()
     }
 
     pub fn silent_nodes(&self) -> usize {
@@ -85,8 +152,15 @@ impl Monitor {
     }
 
     pub fn saved(&self, now: Moment) -> SavedHealth {
-        let mut memory = SavedHealth::default();
-        for (&backend, record) in &self.backends {
+        let mut memory = SavedHealth {
+            failed_checks: self.failed_checks().collect(),
+            ..SavedHealth::default()
+        };
+        let listed = self
+            .backends
+            .iter()
+            .filter(|(_, record)| record.listing == Listing::Listed);
+        for (&backend, record) in listed {
             if record.probes.proven {
                 memory.proven.insert(backend);
             }
@@ -114,7 +188,7 @@ impl Monitor {
     }
 }
 
-pub fn describe(evidence: &Evidence, now: Moment) -> String {
+fn describe(evidence: &Evidence, now: Moment) -> Vec<String> {
     let age = |moment| format!("{:.1} s", now.since(moment).as_secs_f64());
     let traffic = &evidence.traffic;
     let mut parts = vec![match evidence.probes {
@@ -162,5 +236,5 @@ pub fn describe(evidence: &Evidence, now: Moment) -> String {
             age(traffic.answered_at)
         ));
     }
-    parts.join("; ")
+    parts
 }

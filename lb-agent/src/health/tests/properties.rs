@@ -4,7 +4,7 @@ use proptest::{collection::vec, prelude::*};
 
 use super::world::{Reply, World, ms, secs};
 use crate::model::{
-    Backend,
+    Backend, Protocol,
     fixtures::{seeded, tcp, udp},
 };
 
@@ -61,7 +61,14 @@ fn anything() -> impl Strategy<Value = Step> {
 fn play(steps: Vec<(Step, u64)>) -> World {
     let mut world = World::new();
     let backends = backends().map(|(backend, node)| world.add(backend, node));
+    for backend in backends
+        .iter()
+        .filter(|backend| backend.protocol == Protocol::Tcp)
+    {
+        world.pod(*backend).connections = 1;
+    }
     world.run(secs(2));
+    let mut powered_at = [world.now; 3];
     for (step, pause) in steps {
         match step {
             Step::Process(backend, reply) => world.pod(backends[backend]).process = reply,
@@ -72,7 +79,22 @@ fn play(steps: Vec<(Step, u64)>) -> World {
             Step::Stall(millis) => world.stall(ms(millis)),
             Step::Restart => world.restart(),
         }
+        let start = world.now;
         world.run(ms(pause));
+        // While it has power, each answers its connections' keep-alives, whatever else it does.
+        for (node, powered_at) in powered_at.iter_mut().enumerate() {
+            if !world.dead_nodes.contains(format!("n{node}").as_str()) {
+                *powered_at = world.now;
+            }
+        }
+        for (at, backend, _) in world.deaths.iter().filter(|(at, ..)| *at > start) {
+            let node = lb_common::Address::from(backend.address).octets[13];
+            // A backend that was evicted before its node died is asked only once a second.
+            assert!(
+                at.since(powered_at[usize::from(node)]) >= secs(2),
+                "{backend} is called dead"
+            );
+        }
     }
     world
 }
@@ -99,6 +121,12 @@ proptest! {
         for (backend, _) in backends() {
             prop_assert!(!world.is_evicted(backend), "{backend} is {:?}", world.state(backend));
         }
+    }
+
+    #[test]
+    fn a_backend_that_still_answers_anything_is_never_dead(mut steps in vec((anything(), pause()), 0..60)) {
+        steps.retain(|(step, _)| !matches!(step, Step::NodePower(..)));
+        prop_assert_eq!(play(steps).deaths, []);
     }
 
     #[test]

@@ -110,6 +110,19 @@ fn probes_that_never_passed_evict_nothing() {
 }
 
 #[test]
+fn a_flow_that_is_answered_before_the_first_probe_is_no_passed_probe() {
+    let mut world = World::new();
+    let web = world.add(tcp("10.1.0.1", 80), "n1");
+    world.pod(web).policy = Some(Reply::Nothing);
+    world.flow(web, true);
+    world.run(secs(60));
+    assert_eq!(
+        (world.state(web), &world.evictions[..]),
+        (State::Unprobeable, &[][..])
+    );
+}
+
+#[test]
 fn a_new_policy_evicts_nothing_while_traffic_flows() {
     for (policy, gap) in [
         (Reply::Nothing, ms(20)),

@@ -9,7 +9,8 @@ use clap::Parser;
 
 use crate::{
     health::{
-        Event, Moment, Monitor, Observer, Outcome, Probe, Settings, State, Traffic, probe::Subject,
+        Errand, Event, Exchanges, Life, Moment, Monitor, Observer, Outcome, Probe, Settings, State,
+        Survey, Traffic, probe::Subject,
     },
     model::{Backend, Node, NodeName, Placement},
 };
@@ -49,6 +50,8 @@ pub struct Pod {
     pub process: Reply,
     /// What a NetworkPolicy does with our probes.
     pub policy: Option<Reply>,
+    /// Open ones from this node. Its kernel answers keep-alives on them, whatever its process does.
+    pub connections: usize,
 }
 
 #[derive(Default)]
@@ -71,6 +74,7 @@ pub struct World {
     pub loss: f64,
     /// Every change into the evicted state.
     pub evictions: Vec<(Moment, Backend)>,
+    pub deaths: Vec<(Moment, Backend, Life)>,
     pub probes_sent: BTreeMap<Subject, u32>,
     pub nodes_fetched: usize,
     notes: Notes,
@@ -94,6 +98,7 @@ impl World {
             firewalled_nodes: BTreeSet::new(),
             loss: 0.0,
             evictions: Vec::new(),
+            deaths: Vec::new(),
             probes_sent: BTreeMap::new(),
             nodes_fetched: 0,
             notes: Notes::default(),
@@ -254,6 +259,10 @@ impl World {
                 self.send(probe);
                 continue;
             }
+            if let Some(survey) = self.monitor.poll_survey(self.now) {
+                self.survey(&survey);
+                continue;
+            }
             match self.monitor.poll_event() {
                 None => return,
                 Some(Event::Verdict {
@@ -263,6 +272,14 @@ impl World {
                     ..
                 }) if !matches!(from, State::Evicted(_)) => {
                     self.evictions.push((self.now, backend));
+                }
+                Some(Event::Suspect(backend, life)) if life != Life::Possible => {
+                    self.deaths.push((self.now, backend, life))
+                }
+                Some(Event::NeedSiblings(backend)) => {
+                    let others = self.pods.keys().filter(|other| **other != backend);
+                    self.monitor
+                        .set_siblings(&backend, others.copied().collect());
                 }
                 Some(Event::NeedNode(name)) => {
                     self.nodes_fetched += 1;
@@ -283,6 +300,37 @@ impl World {
         }
     }
 
+    /// Keep-alives are answered only after the survey has ended.
+    fn survey(&mut self, survey: &Survey) {
+        let done = survey
+            .keys()
+            .map(|backend| (*backend, self.pods[backend].connections));
+        self.monitor
+            .on_survey(&done.collect(), Duration::ZERO, self.now, &self.notes);
+        for (backend, errand) in survey {
+            let pod = &self.pods[backend];
+            if *errand == Errand::Keepalive
+                && pod.connections > 0
+                && !self.dead_nodes.contains(&pod.node)
+                && self.rng.f64() >= self.loss
+            {
+                self.notes.0.entry(*backend).or_default().heard_at = self.now;
+                self.monitor.on_signal(backend, self.now, &self.notes);
+            }
+        }
+    }
+
+    /// A connection's first data, or with `is_answer` the backend's.
+    pub fn exchange(&mut self, backend: Backend, is_answer: bool) {
+        let notes = self.notes.0.entry(backend).or_default();
+        let Exchanges { asked, served } = &mut notes.exchanges;
+        *(if is_answer { served } else { asked }) += 1;
+        notes.unanswered = if is_answer { 0 } else { notes.unanswered + 1 };
+        if notes.unanswered >= lb_common::Exchanges::SUSPICIOUS {
+            self.monitor.on_signal(&backend, self.now, &self.notes);
+        }
+    }
+
     fn send(&mut self, probe: Probe) {
         *self.probes_sent.entry(probe.subject.clone()).or_default() += 1;
         let reply = match &probe.subject {
@@ -293,6 +341,7 @@ impl World {
                 Reply::Nothing
             }
             Subject::Node(_) => Reply::Refuse,
+            Subject::Check(..) => unreachable!("no Service here has an application probe"),
             Subject::Backend(backend) if self.dead_nodes.contains(&self.pods[backend].node) => {
                 Reply::Nothing
             }

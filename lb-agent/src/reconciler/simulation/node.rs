@@ -206,6 +206,12 @@ impl SimulatedNode {
                 Effect::LearnApiservers(servers) => agent
                     .follower
                     .learn(servers.iter().map(|server| url(server.ip())).collect()),
+                Effect::Survey(_) => agent.reconciler.on_survey(
+                    &BTreeMap::new(),
+                    Duration::ZERO,
+                    now,
+                    &Notes::default(),
+                ),
                 Effect::Save(snapshot) => agent.saving = Some(snapshot),
                 _ => {}
             }

@@ -21,6 +21,7 @@
 //! or that the backends were still programmed at its end.
 
 mod caller;
+mod open;
 mod run;
 mod stage;
 
@@ -64,11 +65,13 @@ pub fn run(options: &Options) -> Vec<Figure> {
         let samples = (0..options.runs()).flat_map(|run| run::play(&stage, run, is_apiserver_up));
         figures(samples, is_apiserver_up)
     };
-    thread::scope(|scope| {
+    let mut figures: Vec<_> = thread::scope(|scope| {
         let lanes = [true, false].map(|is_up| scope.spawn(move || lane(is_up)));
         let lanes = lanes.map(|lane| lane.join().expect("a lane finishes"));
         lanes.into_iter().flatten().collect()
-    })
+    });
+    figures.extend(open::run(options));
+    figures
 }
 
 fn figures(samples: impl Iterator<Item = Sample>, is_apiserver_up: bool) -> Vec<Figure> {
@@ -82,8 +85,8 @@ fn figures(samples: impl Iterator<Item = Sample>, is_apiserver_up: bool) -> Vec<
         .into_iter()
         .flat_map(|((fault, measure), (ours, theirs))| {
             let (what, unit, must, aim) = match measure {
-                Measure::LastTcpFailure => ("last TCP failure", "s", 0.5, Some(0.25)),
-                Measure::LastDnsFailure => ("last DNS failure", "s", 0.5, Some(0.25)),
+                Measure::LastTcpFailure => ("last TCP failure", "s", 0.5, Some(0.1)),
+                Measure::LastDnsFailure => ("last DNS failure", "s", 0.5, Some(0.1)),
                 Measure::FailedConnections => ("connections", "failed", 0.0, None),
                 Measure::FailedWithoutAgent => ("connections, agent killed", "failed", 0.0, None),
                 Measure::EvictedIdle if fault == Fault::CrowdedNode => {

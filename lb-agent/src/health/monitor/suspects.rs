@@ -1,0 +1,329 @@
+//! Backends that may be dead, and those that are no longer listed but may still have connections.
+//!
+//! While there are any, the monitor asks for *surveys*: walks over the open connections, with an
+//! errand for each backend.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use super::{Event, Listing, Monitor, Observer, Record};
+use crate::{
+    health::{
+        Cause, Moment, State, Traffic,
+        probe::can_probe,
+        silence::{Contact, Findings, Life, SURVEYS, Silence},
+    },
+    model::{Backend, Protocol},
+};
+
+/// A survey sees a connection only from its third second on.
+const REMOVAL_GRACE: Duration = Duration::from_secs(4);
+/// Between surveys that can wait.
+const SLOW_SURVEY: Duration = Duration::from_secs(30);
+/// A survey takes at most this share of a core: for a verdict, and otherwise.
+const COST_FACTORS: (u32, u32) = (5, 100);
+/// How old a passed or failed probe may be, beyond two surveys, and still tell of the present.
+const PROBE_LAG: Duration = Duration::from_millis(500);
+const PATIENT_PROBE_LAG: Duration = Duration::from_millis(1500);
+
+/// What to do on a backend's open TCP connections.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Errand {
+    Count,
+    /// Ask the backend for a sign of life.
+    Keepalive,
+    /// Make the clients speak, so that they are reset.
+    Wake,
+    /// Count those that `Wake` would.
+    CountResettable,
+}
+
+pub type Survey = BTreeMap<Backend, Errand>;
+
+#[derive(Default)]
+pub struct Suspects {
+    /// `None` for one that is only listened to, because its node's probes have begun to fail.
+    silences: BTreeMap<Backend, Option<Silence>>,
+    /// When a survey is next to look at each backend that it concerns.
+    due: BTreeMap<Backend, Moment>,
+    next_due: Option<Moment>,
+    running: Option<Survey>,
+    finished_at: Moment,
+    cost: Duration,
+    /// When a probe that another host answered was last sent.
+    pub contact_at: Moment,
+}
+
+impl Suspects {
+    pub fn silence(&self, backend: &Backend) -> Option<&Silence> {
+        self.silences.get(backend)?.as_ref()
+    }
+
+    pub fn watched(&self) -> impl Iterator<Item = &Backend> {
+        self.silences.keys()
+    }
+
+    pub fn dead(&self) -> usize {
+        self.silences
+            .values()
+            .flatten()
+            .filter(|silence| silence.is_dead())
+            .count()
+    }
+
+    pub fn next_due(&self) -> Option<Moment> {
+        let due = self.next_due.filter(|_| self.running.is_none())?;
+        Some(due.max(self.finished_at + self.cost * COST_FACTORS.0))
+    }
+
+    fn schedule(&mut self, backend: Backend, due: Moment) {
+        self.due.insert(backend, due);
+        self.next_due = Some(self.next_due.map_or(due, |next| next.min(due)));
+    }
+}
+
+impl Monitor {
+    /// No Service lists the backend any more. It stays for as long as it has open connections.
+    pub fn unlist(&mut self, backend: &Backend, now: Moment) {
+        let Some(record) = self
+            .backends
+            .get_mut(backend)
+            .filter(|_| backend.protocol == Protocol::Tcp)
+        else {
+            return self.forget(backend);
+        };
+        let is_suspect = self.suspects.silence(backend).is_some();
+        record.listing = if is_suspect {
+            Listing::Lingering
+        } else {
+            Listing::Removed
+        };
+        self.outliers.forget(backend);
+        self.regrade(backend);
+        self.book_backend(backend, now);
+        if !is_suspect {
+            let wait = REMOVAL_GRACE.max(self.suspects.cost * COST_FACTORS.1);
+            self.suspects.schedule(*backend, now + wait);
+        }
+    }
+
+    pub(super) fn forget_suspect(&mut self, backend: &Backend) {
+        self.suspects.due.remove(backend);
+        if self.suspects.silences.remove(backend).is_some() {
+            self.events.push_back(Event::Cleared(*backend));
+        }
+    }
+
+    /// Follows a change in what is known of a backend.
+    pub(super) fn review_suspect(&mut self, backend: &Backend, traffic: &Traffic, now: Moment) {
+        let Some(record) = self.backends.get(backend) else {
+            return;
+        };
+        let (silent_since, old) = (
+            self.silent_since(backend, record),
+            self.suspects.silences.get(backend).copied(),
+        );
+        let is_doubted = !can_probe(backend)
+            && self
+                .node_of(record)
+                .is_some_and(|node| node.probes.proven && node.probes.failures > 0);
+        if silent_since.is_none() && !is_doubted {
+            if old.is_some() {
+                self.suspects.silences.remove(backend);
+                self.events.push_back(Event::Cleared(*backend));
+            }
+            return;
+        }
+        let mut silence = silent_since.map(|since| old.flatten().unwrap_or(Silence::new(since)));
+        if let Some(silence) = &mut silence {
+            silence.on_sign_of_life(traffic.heard_at.max(traffic.answered_at));
+        }
+        let is_dead = |silence: Option<Silence>| silence.map(|silence| silence.is_dead());
+        let (was, is) = (is_dead(old.flatten()), is_dead(silence));
+        if old.is_none() || was == Some(true) && is != was {
+            self.events
+                .push_back(Event::Suspect(*backend, Life::Possible));
+        }
+        if is == Some(false) && is != was {
+            self.suspects.schedule(*backend, now);
+        }
+        self.suspects.silences.insert(*backend, silence);
+    }
+
+    /// `None` unless it is evicted for not answering at all.
+    fn silent_since(&self, backend: &Backend, record: &Record) -> Option<Moment> {
+        let is_silent = match self.state_of(backend, record) {
+            State::Evicted(
+                Cause::NodeSilent | Cause::PodSilent | Cause::TimedOut | Cause::Unreachable,
+            ) => true,
+            State::Evicted(Cause::ClientsFail) => !can_probe(backend),
+            _ => false,
+        };
+        // A process of this node's own can only be slow, and no keep-alive reaches it.
+        let is_own = self.is_local(record) && self.is_on_host_network(backend, record);
+        (is_silent && !is_own && record.probes.passes == 0).then(|| self.age_of(backend, record))
+    }
+
+    /// The survey to make now. Answer with [`Monitor::on_survey`].
+    pub fn poll_survey(&mut self, now: Moment) -> Option<Survey> {
+        self.suspects.next_due().filter(|due| *due <= now)?;
+        // Those that are nearly due come along, so that one walk serves many.
+        let horizon = now + self.survey_gap() / 2;
+        let taken: Vec<_> = self
+            .suspects
+            .due
+            .extract_if(.., |_, due| *due <= horizon)
+            .collect();
+        self.suspects.next_due = self.suspects.due.values().min().copied();
+        let mut survey = Survey::new();
+        for (backend, _) in taken {
+            let errand = match self
+                .suspects
+                .silence(&backend)
+                .map(|silence| (silence.life, silence.surveys))
+            {
+                Some((Life::Possible, surveys)) => {
+                    if u32::from(surveys) <= SURVEYS {
+                        self.ask_again(&backend, now);
+                    }
+                    Errand::Keepalive
+                }
+                Some((Life::Dead { may_reset: true }, _)) => Errand::Wake,
+                _ => Errand::Count,
+            };
+            survey.insert(backend, errand);
+        }
+        if survey.values().any(|errand| *errand != Errand::Count)
+            && now.since(self.suspects.contact_at) > self.survey_gap()
+        {
+            self.probe_a_living_node(now);
+        }
+        self.suspects.running = Some(survey).filter(|survey| !survey.is_empty());
+        self.suspects.running.clone()
+    }
+
+    /// In a large cluster, the next routine probe may be minutes away.
+    fn ask_again(&mut self, backend: &Backend, now: Moment) {
+        let Some(record) = self.backends.get_mut(backend) else {
+            return;
+        };
+        match record.placement.node.clone() {
+            Some(node) if record.standing.state == State::Evicted(Cause::NodeSilent) => {
+                self.probe_node_now(&node, now)
+            }
+            _ => {
+                record.probes.press(now);
+                self.book_backend(backend, now);
+            }
+        }
+    }
+
+    fn survey_gap(&self) -> Duration {
+        (self.settings.dead_after / SURVEYS).max(self.suspects.cost * COST_FACTORS.0)
+    }
+
+    /// `done` has, for each backend, on how many connections its errand was done.
+    pub fn on_survey(
+        &mut self,
+        done: &BTreeMap<Backend, usize>,
+        cost: Duration,
+        now: Moment,
+        observer: &impl Observer,
+    ) {
+        let Some(survey) = self.suspects.running.take() else {
+            return;
+        };
+        let previous = std::mem::replace(&mut self.suspects.finished_at, now);
+        self.suspects.cost = cost;
+        for (backend, errand) in survey {
+            let connections = done.get(&backend).copied().unwrap_or(0);
+            let Some(record) = self.backends.get_mut(&backend) else {
+                continue;
+            };
+            if record.listing != Listing::Listed && connections == 0 {
+                self.forget(&backend);
+                continue;
+            }
+            if record.listing == Listing::Removed {
+                record.listing = Listing::Lingering;
+                self.book_backend(&backend, now);
+            }
+            self.review(&backend, observer.traffic(&backend, now), now);
+            if errand == Errand::Wake {
+                self.events
+                    .extend((connections > 0).then_some(Event::Woke(backend, connections)));
+            }
+            self.advance_silence(&backend, connections, previous, now);
+        }
+    }
+
+    fn advance_silence(
+        &mut self,
+        backend: &Backend,
+        connections: usize,
+        previous: Moment,
+        now: Moment,
+    ) {
+        let (gap, record) = (self.survey_gap(), &self.backends[backend]);
+        let Some(mut silence) = self.suspects.silence(backend).copied() else {
+            if record.listing == Listing::Lingering {
+                self.suspects.schedule(*backend, now + SLOW_SURVEY);
+            }
+            return;
+        };
+        let node = self.node_of(record);
+        let failed_at = match record.standing.state {
+            State::Evicted(Cause::NodeSilent) => {
+                node.map_or(Moment::LONG_AGO, |node| node.probes.failed_at)
+            }
+            _ if can_probe(backend) => record.probes.failed_at,
+            _ => now,
+        };
+        let findings = Findings {
+            contact: self.contact(record, 2 * gap + PROBE_LAG, now),
+            is_punctual: silence.surveys == 0 || now.since(previous) <= 3 * gap,
+            is_fresh: now.since(failed_at) <= 2 * gap + PATIENT_PROBE_LAG,
+            is_explained: match record.standing.state {
+                State::Evicted(Cause::NodeSilent) => {
+                    node.is_some_and(|node| node.probes.failures == 0)
+                }
+                State::Evicted(Cause::TimedOut) => node.is_some() && connections == 0,
+                State::Evicted(Cause::PodSilent) => self.ports_of_pod(backend).any(|(port, _)| {
+                    self.suspects
+                        .silence(port)
+                        .is_some_and(|silence| can_probe(port) && silence.was_heard)
+                }),
+                _ => false,
+            },
+        };
+        let before = silence.life;
+        silence.on_survey(&findings, self.settings.dead_after, now);
+        self.suspects.silences.insert(*backend, Some(silence));
+        let wait = if silence.life != before {
+            self.events
+                .push_back(Event::Suspect(*backend, silence.life));
+            self.regrade(backend);
+            Duration::ZERO
+        } else if silence.is_dead() && (connections == 0 || u32::from(silence.surveys) >= SURVEYS) {
+            SLOW_SURVEY
+        } else {
+            gap
+        };
+        self.suspects.schedule(*backend, now + wait);
+    }
+
+    fn contact(&self, record: &Record, within: Duration, now: Moment) -> Contact {
+        let is_other =
+            |name| name != &self.own_node && Some(name) != record.placement.node.as_ref();
+        if self.is_local(record) || now.since(self.suspects.contact_at) <= within {
+            Contact::Yes
+        } else if self
+            .nodes
+            .iter()
+            .any(|(name, node)| node.probes.proven && is_other(name))
+        {
+            Contact::No
+        } else {
+            Contact::Unknown
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! When an evicted backend is declared dead.
+
+use super::world::{HERE, Reply, World, ms, secs};
+use crate::{
+    health::Life,
+    model::{Backend, fixtures::tcp},
+};
+
+const RESET: Life = Life::Dead { may_reset: true };
+
+/// A backend with a connection on `n1`, and idle ones on the other nodes.
+fn cluster(nodes: usize, others: &[&str]) -> (World, Backend) {
+    let mut world = World::on(HERE, nodes);
+    let web = world.add(tcp("10.1.0.1", 80), "n1");
+    world.pod(web).connections = 1;
+    for (n, node) in others.iter().enumerate() {
+        let other = world.add(tcp(&format!("10.2.0.{n}"), 80), node);
+        world.flow(other, true);
+    }
+    world.flow(web, true);
+    world.run(secs(300));
+    (world, web)
+}
+
+fn verdicts(world: &World) -> Vec<Life> {
+    world.deaths.iter().map(|(.., life)| *life).collect()
+}
+
+#[test]
+fn it_takes_five_seconds_of_silence_in_a_cluster_of_any_size() {
+    for nodes in [3, 5000] {
+        let (mut world, web) = cluster(nodes, &["n2"]);
+        world.dead_nodes.insert("n1".into());
+        world.run_with_flows(ms(240), web, ms(40));
+        let took = ms(240) + world.within(secs(6), |world| !world.deaths.is_empty());
+        assert!(took >= secs(5), "{took:?}");
+        assert_eq!(verdicts(&world), [RESET]);
+    }
+}
+
+#[test]
+fn a_blip_is_no_death_even_where_routine_probes_are_minutes_apart() {
+    let (mut world, web) = cluster(5000, &["n2"]);
+    world.pod(web).connections = 0;
+    world.dead_nodes.insert("n1".into());
+    world.run_with_flows(secs(2), web, ms(40));
+    world.dead_nodes.clear();
+    world.run(secs(60));
+    assert_eq!((world.evictions.len(), verdicts(&world)), (1, vec![]));
+}
+
+#[test]
+fn nobody_is_dead_while_this_node_is_cut_off_nor_just_after() {
+    let (mut world, _) = cluster(3, &["n2"]);
+    world.dead_nodes.extend(["n1".into(), "n2".into()]);
+    world.run(secs(60));
+    world.dead_nodes.remove("n2");
+    world.run(secs(4));
+    assert_eq!(verdicts(&world), []);
+    world.run(secs(3));
+    assert_eq!(verdicts(&world), [RESET]);
+}
+
+#[test]
+fn with_no_other_host_to_ask_sessions_move_but_nothing_is_reset() {
+    let (mut world, _) = cluster(2, &[HERE]);
+    world.dead_nodes.insert("n1".into());
+    world.run(secs(60));
+    assert_eq!(verdicts(&world), [Life::Dead { may_reset: false }]);
+}
+
+#[test]
+fn time_in_which_the_agent_did_not_run_does_not_count() {
+    let (mut world, _) = cluster(3, &["n2"]);
+    world.dead_nodes.insert("n1".into());
+    world.run(secs(4));
+    world.stall(secs(10));
+    world.run(secs(4));
+    assert_eq!(verdicts(&world), []);
+}
+
+#[test]
+fn a_backend_that_refuses_or_may_be_overloaded_is_not_dead() {
+    for (reply, connections) in [(Reply::Refuse, 1), (Reply::Nothing, 1), (Reply::Nothing, 0)] {
+        let (mut world, web) = cluster(3, &["n2"]);
+        (world.pod(web).process, world.pod(web).connections) = (reply, connections);
+        world.run_with_flows(secs(60), web, ms(40));
+        assert!(
+            !world.evictions.is_empty() && world.deaths.is_empty(),
+            "{reply:?}"
+        );
+    }
+}
+
+#[test]
+fn a_removed_backend_is_probed_only_if_it_has_connections_and_for_as_long() {
+    for connections in [0, 1] {
+        let (mut world, web) = cluster(3, &["n2"]);
+        world.pod(web).connections = connections;
+        world.monitor.unlist(&web, world.now);
+        world.dead_nodes.insert("n1".into());
+        world.run(secs(12));
+        assert_eq!(verdicts(&world), [RESET].repeat(connections));
+        world.pod(web).connections = 0;
+        world.run(secs(31));
+        assert!(!world.monitor.is_tracking_node("n1"));
+    }
+}
