@@ -12,7 +12,7 @@ use super::{
     saver::{Saver, timed},
 };
 use crate::{
-    health::Probe,
+    health::{Found, Probe},
     model::Backend,
     problem::NotReady,
     reconciler::{Effect, Tally},
@@ -26,7 +26,7 @@ pub struct Outputs {
     /// `None` if the objects come from files.
     pub apiserver: Option<mpsc::UnboundedSender<Hint>>,
     pub saver: Saver,
-    pub surveys: JoinSet<anyhow::Result<(BTreeMap<Backend, usize>, Duration)>>,
+    pub surveys: JoinSet<anyhow::Result<(BTreeMap<Backend, Found>, Duration)>>,
     pub readiness: watch::Sender<Readiness>,
     pub health_checks: HealthCheckPorts,
 }

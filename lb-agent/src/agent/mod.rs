@@ -93,8 +93,8 @@ impl Agent {
                 Some(scrape) = inputs.scrapes.recv() => drop(scrape.send(self.scrape())),
                 Some(result) = self.outputs.saver.finished() => self.on_saved(result),
                 Some(survey) = self.outputs.surveys.join_next() => {
-                    let (done, cost) = survey?.inspect_err(|error| tracing::error!("cannot survey the connections: {error:#}")).unwrap_or_default();
-                    self.reconciler.on_survey(&done, cost, self.clock.now(), self.datapath.traffic());
+                    let result = survey?.inspect_err(|error| tracing::error!("cannot survey the connections: {error:#}"));
+                    self.reconciler.on_survey(result.ok(), self.clock.now(), self.datapath.traffic());
                 }
                 () = sleep_until(wake.into()) => {}
                 _ = inputs.terminate.recv() => break,

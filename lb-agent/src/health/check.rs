@@ -19,7 +19,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use kube::client::ConfigExt;
 use rustls::{ClientConfig, pki_types::ServerName};
 use tokio::{
-    io::{AsyncRead, AsyncWrite},
+    io::{AsyncRead, AsyncReadExt, AsyncWrite},
     net::TcpStream,
 };
 use tokio_rustls::TlsConnector;
@@ -30,7 +30,14 @@ use tonic_health::pb::{
 use super::Complaint;
 use crate::model::{Check, CheckKind};
 
+/// For the head of a response, or a message.
 const MAX_REPLY_BYTES: usize = 16 << 10;
+/// For the whole connection, with its TLS handshake.
+const MAX_READ_BYTES: u64 = 64 << 10;
+
+trait Stream: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
+
+impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Stream for T {}
 
 /// Like the kubelet's probes, ours verify no certificate: a pod's names no address, and nothing
 /// secret is sent.
@@ -45,6 +52,8 @@ pub async fn ask(stream: TcpStream, target: SocketAddr, check: &Check) -> Result
         .host
         .as_deref()
         .map_or_else(|| target.to_string(), str::to_owned);
+    let (reader, writer) = stream.into_split();
+    let stream = tokio::io::join(reader.take(MAX_READ_BYTES), writer);
     let answer = match check.kind {
         CheckKind::Http => get(stream, &host, check).await,
         CheckKind::Https => get_securely(stream, target, &host, check).await,
@@ -55,14 +64,14 @@ pub async fn ask(stream: TcpStream, target: SocketAddr, check: &Check) -> Result
 
 type Answer = Result<Result<(), Complaint>>;
 
-async fn get_securely(stream: TcpStream, target: SocketAddr, host: &str, check: &Check) -> Answer {
+async fn get_securely(stream: impl Stream, target: SocketAddr, host: &str, check: &Check) -> Answer {
     let name = host.split(':').next().unwrap_or_default().to_owned();
     let name = ServerName::try_from(name).unwrap_or(target.ip().into());
     let connector = TlsConnector::from(TLS.clone().ok_or(std::fmt::Error)?);
     get(connector.connect(name, stream).await?, host, check).await
 }
 
-async fn get(stream: impl AsyncRead + AsyncWrite + Unpin, host: &str, check: &Check) -> Answer {
+async fn get(stream: impl Stream, host: &str, check: &Check) -> Answer {
     let (mut sender, connection) = http1::Builder::new()
         .max_buf_size(MAX_REPLY_BYTES)
         .handshake(TokioIo::new(stream))
@@ -90,7 +99,7 @@ async fn get(stream: impl AsyncRead + AsyncWrite + Unpin, host: &str, check: &Ch
     })
 }
 
-async fn call(stream: TcpStream, host: &str, check: &Check) -> Answer {
+async fn call(stream: impl Stream, host: &str, check: &Check) -> Answer {
     let mut builder = http2::Builder::new(TokioExecutor::new());
     builder
         .max_header_list_size(MAX_REPLY_BYTES as u32)
@@ -120,5 +129,37 @@ async fn while_driving<T>(connection: impl Future, request: impl Future<Output =
     tokio::select! {
         result = request => result,
         never = drive => never,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use tokio::{io::AsyncWriteExt, net::TcpListener};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn endless_interim_responses_are_not_read_to_their_end() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let target = listener.local_addr().unwrap();
+        let stream = TcpStream::connect(target).await.unwrap();
+        let (mut server, _) = listener.accept().await.unwrap();
+        tokio::spawn(async move {
+            server.read_u8().await.unwrap();
+            let heads = b"HTTP/1.1 102 Processing\r\n\r\n".repeat(10_000);
+            let _ = server.write_all(&heads).await;
+            let _ = server.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await;
+            tokio::time::sleep(Duration::from_secs(10)).await;
+        });
+        let check = Check {
+            kind: CheckKind::Http,
+            port: None,
+            path: "/".into(),
+            host: None,
+            statuses: [(200, 200)].into(),
+        };
+        assert_eq!(ask(stream, target, &check).await, Err(Complaint::Garbled));
     }
 }

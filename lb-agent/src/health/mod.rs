@@ -16,7 +16,7 @@ mod silence;
 mod time;
 mod verdict;
 
-pub use monitor::{Errand, Event, Monitor, Observer, Survey};
+pub use monitor::{Errand, Event, Found, Monitor, Observer, Survey};
 pub use outlier::Exchanges;
 pub use probe::{Complaint, Outcome, Probe};
 pub use saved::SavedHealth;

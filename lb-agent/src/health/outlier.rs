@@ -36,10 +36,13 @@ pub struct Exchanges {
 impl Exchanges {
     /// The counts wrap, and start again if the kernel's map has had no room for them.
     fn since(self, earlier: Self) -> Self {
-        let growth = |now: u32, then| now.wrapping_sub(then).cast_signed().max(0).cast_unsigned();
-        Self {
-            asked: growth(self.asked, earlier.asked),
-            served: growth(self.served, earlier.served),
+        let growth = |now: u32, then| u32::try_from(now.wrapping_sub(then).cast_signed()).ok();
+        match (
+            growth(self.asked, earlier.asked),
+            growth(self.served, earlier.served),
+        ) {
+            (Some(asked), Some(served)) => Self { asked, served },
+            _ => self,
         }
     }
 

@@ -63,8 +63,9 @@ impl SavedHealth {
 }
 
 impl Evictions for SavedHealth {
-    fn fails_check(&self, service: &Name, address: IpAddr) -> bool {
-        self.failed_checks.contains(&(service.clone(), address))
+    fn check_eviction(&self, service: &Name, address: IpAddr) -> Option<Eviction> {
+        let has_failed = self.failed_checks.contains(&(service.clone(), address));
+        has_failed.then(|| Cause::TimedOut.eviction(Moment::LONG_AGO))
     }
 
     fn eviction(&self, backend: &Backend) -> Option<Eviction> {

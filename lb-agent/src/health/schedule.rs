@@ -23,10 +23,12 @@ pub enum Class {
     Node,
     /// In use, evicted or on trial.
     Watched,
+    /// Application probes. Tenants ask for these, so they get at most half of the routine budget.
+    Check,
     Idle,
 }
 
-const CLASSES: usize = 4;
+const CLASSES: usize = 5;
 
 /// A subject's place in the schedule.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,6 +42,8 @@ pub struct Schedule {
     queues: [BTreeSet<(Moment, Subject)>; CLASSES],
     /// Urgent, then all other classes.
     budgets: [Budget; 2],
+    /// What application probes spend beside the routine budget.
+    checks: Budget,
     crowd: usize,
     /// When the next batch of probes of idle backends may start.
     idle_batch_at: Moment,
@@ -52,6 +56,7 @@ impl Schedule {
         Self {
             queues: Default::default(),
             budgets,
+            checks: Budget::per_second(settings.node_budget.div_ceil(2)),
             crowd: CROWD_SECONDS * settings.node_budget as usize,
             idle_batch_at: Moment::LONG_AGO,
         }
@@ -75,6 +80,9 @@ impl Schedule {
             }
             let weight = self.weight(class);
             if self.budgets[class.min(1)].spend(weight, now) {
+                if class == Class::Check as usize {
+                    self.checks.spend(1, now);
+                }
                 return self.queues[class].pop_first().map(|(_, subject)| subject);
             }
             if class == Class::Idle as usize {
@@ -95,6 +103,8 @@ impl Schedule {
         let (due, _) = *self.queues[class].first()?;
         Some(if class == Class::Idle as usize {
             due.max(self.idle_batch_at)
+        } else if class == Class::Check as usize {
+            due.max(self.checks.empty_at + self.checks.cost)
         } else {
             due
         })

@@ -37,6 +37,7 @@ pub struct Series {
     /// When the first and the last of the failed probes were sent.
     pub failing_since: Moment,
     pub failed_at: Moment,
+    pub refused_at: Moment,
     /// When the last probe that passed was sent.
     pub passed_at: Moment,
     /// Smoothed; zero until measured.
@@ -72,6 +73,7 @@ impl Series {
                 last_failure,
                 failing_since: now,
                 failed_at: now,
+                refused_at: now,
                 ..fresh
             },
             None => fresh,
@@ -150,6 +152,9 @@ impl Series {
         self.failures = self.failures.saturating_add(1);
         self.last_failure = failure;
         self.failed_at = self.failed_at.max(sent_at);
+        if failure == Failure::Refused {
+            self.refused_at = self.failed_at;
+        }
     }
 
     fn pass(&mut self, sent_at: Moment, round_trip: Duration) {

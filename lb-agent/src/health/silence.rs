@@ -31,6 +31,8 @@ pub enum Contact {
 
 /// What one survey has found of a silent backend.
 pub struct Findings {
+    /// Keep-alives have gone out on its connections.
+    pub was_asked: bool,
     pub contact: Contact,
     /// The survey before was not long ago, as it is if the agent has stalled.
     pub is_punctual: bool,
@@ -51,6 +53,7 @@ pub struct Silence {
     pub surveys: u8,
     /// It has sent a packet since it was evicted.
     pub was_heard: bool,
+    was_asked: bool,
     was_in_touch: bool,
 }
 
@@ -62,12 +65,18 @@ impl Silence {
             excused_until: since,
             surveys: 0,
             was_heard: false,
+            was_asked: false,
             was_in_touch: true,
         }
     }
 
     pub fn is_dead(&self) -> bool {
         self.life != Life::Possible
+    }
+
+    /// Its connections are being asked, and none has answered.
+    pub fn awaits_verdict(&self) -> bool {
+        self.was_asked && !self.was_heard && !self.is_dead()
     }
 
     pub fn on_sign_of_life(&mut self, moment: Moment) {
@@ -80,7 +89,7 @@ impl Silence {
     }
 
     pub fn on_survey(&mut self, findings: &Findings, dead_after: Duration, now: Moment) {
-        self.surveys = self.surveys.saturating_add(1);
+        (self.surveys, self.was_asked) = (self.surveys.saturating_add(1), findings.was_asked);
         let is_doubtful =
             findings.contact == Contact::No || !(self.is_dead() || findings.is_punctual);
         if is_doubtful {

@@ -120,6 +120,10 @@ pub struct Evidence<'a> {
     pub is_pod_silent: bool,
     /// It is a pod on another node, so a policy may stand between our probes and it.
     pub may_be_shielded: bool,
+    /// A Service lists it, so a trial would bring it flows.
+    pub is_listed: bool,
+    /// It may be about to be declared dead, which a trial would prevent.
+    pub awaits_verdict: bool,
 }
 
 /// A backend's state and the history that tempers its changes.
@@ -255,7 +259,9 @@ impl Case<'_> {
         }
         let due = match standing.state {
             // Nobody has wanted it yet.
-            State::OnTrial if traffic.used_at <= standing.since => return standing,
+            State::OnTrial if evidence.is_listed && traffic.used_at <= standing.since => {
+                return standing;
+            }
             State::OnTrial if standing.review_at == Moment::LONG_AGO => now + TRIAL_GRACE,
             State::OnTrial => standing.review_at,
             // If clients are about, the next of them will show whether only the probes are blocked.
@@ -349,7 +355,21 @@ impl Case<'_> {
                     ..standing
                 }
             }
+            // It has closed its listener to drain, and then vanished.
+            (Cause::Refused, Some(probes))
+                if probes.failed_at.since(probes.refused_at) >= settings.interval * 3 / 2 =>
+            {
+                Standing {
+                    state: State::Evicted(cause_of(probes)),
+                    ..standing
+                }
+            }
             _ if standing.review_at == Moment::LONG_AGO || now < standing.review_at => standing,
+            (_, Some(probes))
+                if probes.proven && (evidence.awaits_verdict || !evidence.is_listed) =>
+            {
+                standing
+            }
             (_, Some(probes)) if probes.proven => standing.turn(State::OnTrial, now),
             _ => standing.turn(State::Unprobeable, now),
         }

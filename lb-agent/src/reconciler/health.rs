@@ -6,7 +6,7 @@ use super::{Effect, Reconciler, Tally, Urgency};
 use crate::{
     datapath::Switch,
     health::{
-        Complaint, Errand, Event, Life, Mode, Moment, Monitor, Observer, Outcome, Probe, State,
+        Complaint, Errand, Event, Found, Life, Mode, Moment, Monitor, Observer, Outcome, Probe, State,
         Survey,
     },
     model::{Backend, Change, Name},
@@ -14,8 +14,6 @@ use crate::{
 
 /// The reason of an eviction by an application probe.
 pub const CHECK_FAILED: &str = "check_failed";
-/// A sick backend is compared with at most this many others.
-const SIBLINGS: usize = 16;
 
 impl Reconciler {
     pub fn mode(&self) -> Mode {
@@ -79,15 +77,17 @@ impl Reconciler {
         Some(survey)
     }
 
-    /// Tells on how many connections each errand of an [`Effect::Survey`] was done, and its cost.
+    /// Tells what an [`Effect::Survey`] has found and how long it took, or `None` if it has failed.
     pub fn on_survey(
         &mut self,
-        done: &BTreeMap<Backend, usize>,
-        cost: Duration,
+        result: Option<(BTreeMap<Backend, Found>, Duration)>,
         now: Moment,
         observer: &impl Observer,
     ) {
-        self.monitor.on_survey(done, cost, now, observer);
+        match result {
+            Some((found, cost)) => self.monitor.on_survey(&found, cost, now, observer),
+            None => self.monitor.on_survey_failed(now),
+        }
     }
 
     pub(super) fn set_check_targets(&mut self, service: &Name, targets: Vec<Backend>, now: Moment) {
@@ -159,7 +159,7 @@ impl Reconciler {
             }
             Event::Woke(..) => {}
             Event::NeedSiblings(backend) => {
-                let siblings = self.router.siblings_of(&backend).take(SIBLINGS).collect();
+                let siblings = self.router.siblings_of(&backend).collect();
                 self.monitor.set_siblings(&backend, siblings);
             }
             Event::CheckVerdict {
@@ -167,7 +167,7 @@ impl Reconciler {
                 target,
                 complaint,
             } => self.on_check_verdict(&service, &target, complaint),
-            Event::CheckDropped(service) => {
+            Event::CheckRegraded(service) => {
                 self.router.touch(&service);
                 self.count_verdict();
             }

@@ -20,8 +20,9 @@ pub enum Eviction {
 pub trait Evictions {
     fn eviction(&self, backend: &Backend) -> Option<Eviction>;
 
-    fn fails_check(&self, _service: &Name, _address: IpAddr) -> bool {
-        false
+    /// What follows from the Service's own application probe.
+    fn check_eviction(&self, _service: &Name, _address: IpAddr) -> Option<Eviction> {
+        None
     }
 }
 
@@ -39,14 +40,13 @@ pub struct OfService<'a>(pub Option<&'a Service>, pub &'a dyn Evictions);
 impl Evictions for OfService<'_> {
     fn eviction(&self, backend: &Backend) -> Option<Eviction> {
         let Self(service, health) = *self;
-        let fails = |service: &Service| {
-            service.check.is_some() && health.fails_check(&service.name, backend.address)
-        };
+        let by_check = service
+            .filter(|service| service.check.is_some())
+            .and_then(|service| health.check_eviction(&service.name, backend.address));
         match health.eviction(backend) {
             _ if service.is_some_and(|service| service.health_off) => None,
-            Some(Eviction::Gone) => Some(Eviction::Gone),
-            _ if service.is_some_and(fails) => Some(Eviction::Certain),
-            other => other,
+            own @ Some(Eviction::Gone | Eviction::Certain) => own,
+            own => by_check.or(own),
         }
     }
 }

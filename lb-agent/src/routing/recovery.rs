@@ -80,8 +80,8 @@ impl Evictions for Amended<'_> {
             .filter(|_| !verdicts.serving.contains(backend))
     }
 
-    fn fails_check(&self, service: &Name, address: std::net::IpAddr) -> bool {
-        self.0.fails_check(service, address)
+    fn check_eviction(&self, service: &Name, address: std::net::IpAddr) -> Option<Eviction> {
+        self.0.check_eviction(service, address)
     }
 }
 

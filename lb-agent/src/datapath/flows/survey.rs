@@ -27,7 +27,7 @@ use crate::{
         },
         sys,
     },
-    health::{Errand, Survey},
+    health::{Errand, Found, Survey},
     model::{Backend, Protocol, SocketAddress},
 };
 
@@ -65,9 +65,8 @@ impl Surveyor {
         }
     }
 
-    /// Returns for each backend on how many connections its errand was done. `relay` is any device
-    /// that has our programs.
-    pub fn run(&self, survey: &Survey, relay: u32) -> io::Result<BTreeMap<Backend, usize>> {
+    /// `relay` is any device that has our programs.
+    pub fn run(&self, survey: &Survey, relay: u32) -> io::Result<BTreeMap<Backend, Found>> {
         let mut done = self.run_in(&self.tables.v4, survey, relay)?;
         done.extend(self.run_in(&self.tables.v6, survey, relay)?);
         Ok(done)
@@ -78,7 +77,7 @@ impl Surveyor {
         tables: &Tables<A>,
         survey: &Survey,
         relay: u32,
-    ) -> io::Result<BTreeMap<Backend, usize>> {
+    ) -> io::Result<BTreeMap<Backend, Found>> {
         let mut connections = BTreeMap::<_, Vec<_>>::new();
         if survey
             .keys()
@@ -104,7 +103,7 @@ impl Surveyor {
             let resettable = open
                 .iter()
                 .filter(|(key, _)| self.allows_resets(&key.tuple));
-            let count = match survey[&backend] {
+            let done = match survey[&backend] {
                 Errand::Count => open.len(),
                 Errand::Keepalive => (open
                     .iter()
@@ -118,7 +117,8 @@ impl Surveyor {
                     .count(),
                 Errand::CountResettable => resettable.count(),
             };
-            (backend, count)
+            let open = open.len();
+            (backend, Found { open, done })
         };
         Ok(connections.into_iter().map(do_errand).collect())
     }
@@ -126,9 +126,12 @@ impl Surveyor {
     /// The programs have the last word. This only spares clients a segment that leads to nothing.
     fn allows_resets<A: Family>(&self, request: &Tuple<A>) -> bool {
         let dialled = destination(request);
-        let frontend = |address| self.frontends.get(&encode::frontend_keys(&address)[0]);
-        (frontend(dialled).or_else(|| frontend(dialled.as_node_port())))
-            .is_none_or(|frontend| frontend.allows_resets())
+        let keys = [dialled, dialled.as_node_port()].map(|key| encode::frontend_keys(&key));
+        let mut entries = (keys.as_flattened().iter())
+            .filter_map(|key| self.frontends.get(key))
+            .peekable();
+        entries.peek().is_none()
+            || entries.any(|frontend| frontend.allows_resets() && frontend.fail_open == 0)
     }
 
     fn send<A: Family>(&self, segment: &Segment<A>, relay: u32) -> bool {

@@ -68,7 +68,7 @@ impl Monitor {
                         contradictions: 0,
                         has_passed: has_failed,
                         ticket: Some(Ticket {
-                            class: Class::Watched,
+                            class: Class::Check,
                             due: now + interval.mul_f64(self.stagger(&target)),
                         }),
                     }
@@ -81,7 +81,7 @@ impl Monitor {
             self.events.extend(
                 checked
                     .failure
-                    .map(|_| Event::CheckDropped(service.clone())),
+                    .map(|_| Event::CheckRegraded(service.clone())),
             );
         }
         for checked in new.values_mut() {
@@ -157,6 +157,10 @@ impl Monitor {
             Outcome::Rejected(complaint) => Some(complaint),
             Outcome::Refused(_) if checked.has_passed && !is_own_port => Some(Complaint::Closed),
             Outcome::Inconclusive => checked.failure.map(|(complaint, _)| complaint),
+            // The probes themselves fill the accept queue of a port that has hung.
+            Outcome::TimedOut if !is_own_port => (checked.failure)
+                .map(|(complaint, _)| complaint)
+                .filter(|complaint| *complaint == Complaint::NoAnswer),
             _ => None,
         };
         let is_contradicted = complaint.is_some() != checked.failure.is_some();
@@ -179,12 +183,14 @@ impl Monitor {
                 complaint,
             });
         } else if let (Some((old, _)), Some(new)) = (&mut checked.failure, complaint) {
-            *old = new;
+            let is_changed = std::mem::replace(old, new) != new;
+            self.events
+                .extend(is_changed.then(|| Event::CheckRegraded(service.clone())));
         }
         let (class, gap) = if checked.contradictions > 0 {
             (Class::Urgent, CONFIRMATION_GAP)
         } else {
-            (Class::Watched, interval)
+            (Class::Check, interval)
         };
         self.schedule.book(
             &probe.subject,

@@ -2,7 +2,7 @@
 
 use super::{Listing, Monitor, Record, nodes::NodeRecord};
 use crate::{
-    health::{Cause, Moment, State, Traffic, probe::can_probe, verdict::Evidence},
+    health::{Cause, Moment, State, Traffic, probe::can_probe, silence::Silence, verdict::Evidence},
     model::{Backend, Protocol},
 };
 
@@ -23,6 +23,8 @@ impl Monitor {
                 && !self.is_on_host_network(backend, record)
                 && self.is_pod_silent(backend),
             may_be_shielded: !self.is_on_host_network(backend, record) && !self.is_local(record),
+            is_listed: record.listing == Listing::Listed,
+            awaits_verdict: (self.suspects.silence(backend)).is_some_and(Silence::awaits_verdict),
         }
     }
 

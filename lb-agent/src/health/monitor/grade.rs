@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use super::{Event, Listing, Monitor, Record};
 use crate::{
-    health::{Cause, Mode, Moment, State, outlier::Outlier},
+    health::{Cause, Complaint, Mode, Moment, State, outlier::Outlier},
     model::{Backend, Name},
     routing::{Eviction, Evictions, NoEvictions},
 };
@@ -75,8 +75,12 @@ impl Evictions for Monitor {
             .or_else(|| self.evicted.get(backend).copied())
     }
 
-    fn fails_check(&self, service: &Name, address: IpAddr) -> bool {
-        self.failed_check(service, address).is_some()
-            || self.remembered.fails_check(service, address)
+    fn check_eviction(&self, service: &Name, address: IpAddr) -> Option<Eviction> {
+        match self.failed_check(service, address) {
+            // A late answer may be overload, like a handshake that times out.
+            Some((Complaint::NoAnswer, since)) => Some(Cause::TimedOut.eviction(since)),
+            Some(_) => Some(Eviction::Certain),
+            None => self.remembered.check_eviction(service, address),
+        }
     }
 }

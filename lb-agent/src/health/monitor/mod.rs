@@ -14,7 +14,7 @@ use std::{
     time::Duration,
 };
 
-pub use self::suspects::{Errand, Survey};
+pub use self::suspects::{Errand, Found, Survey};
 use self::{checks::Checks, nodes::NodeRecord, outliers::Outliers, suspects::Suspects};
 use super::{
     Cause, Complaint, Life, Moment, Outcome, Probe, SavedHealth, Settings, State, Traffic,
@@ -57,8 +57,8 @@ pub enum Event {
         target: Backend,
         complaint: Option<Complaint>,
     },
-    /// An application probe that was failing has been changed or removed.
-    CheckDropped(Name),
+    /// An application probe that was failing fails in another way, or has been changed or removed.
+    CheckRegraded(Name),
     NodeVerdict {
         node: NodeName,
         is_silent: bool,
@@ -270,8 +270,9 @@ impl Monitor {
         let Some(record) = self.backends.get_mut(backend) else {
             return;
         };
-        if matches!(outcome, Outcome::Passed(_))
-            && record.placement.node.as_ref() != Some(&self.own_node)
+        // An endpoint with no node, such as an apiserver's, may be this very host.
+        let node = record.placement.node.as_ref();
+        if matches!(outcome, Outcome::Passed(_)) && node.is_some_and(|node| *node != self.own_node)
         {
             self.suspects.contact_at = self.suspects.contact_at.max(probe.sent_at);
         }
@@ -428,6 +429,11 @@ impl Monitor {
         // Its probes have turned out to fail while it lives.
         if new.state == State::Unprobeable {
             record.probes.proven = false;
+        }
+        let shows_node_alive = old.state == State::Evicted(Cause::NodeSilent)
+            && (new.state != old.state || record.probes.passes > 0);
+        if let Some(node) = record.placement.node.clone().filter(|_| shows_node_alive) {
+            self.doubt_deaths_on(&node, now);
         }
         if new.is_evicted() {
             self.outliers.forget(backend);

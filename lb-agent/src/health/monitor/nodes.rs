@@ -24,10 +24,12 @@ pub struct NodeRecord {
     pub is_silent: bool,
     silent_since: Moment,
     pub back_at: Moment,
+    /// One of its backends has been declared dead since it last answered.
+    pub has_dead: bool,
     port: u16,
     known_since: Moment,
     is_requested: bool,
-    backends: BTreeSet<Backend>,
+    pub backends: BTreeSet<Backend>,
 }
 
 impl NodeRecord {
@@ -187,6 +189,7 @@ impl Monitor {
         } else {
             probes.proven && probes.has_fallen(&self.settings)
         };
+        let is_back = node.is_silent && probes.passes > 0;
         let is_doubt_new = (failures_before == 0) != (probes.failures == 0);
         // One step early, so that the backends' probes are back by the time the node's are.
         let warning = (self.settings.fall - 1).max(1);
@@ -196,6 +199,9 @@ impl Monitor {
             && probes.failures >= warning
         {
             self.alarm_backends(name, now);
+        }
+        if is_back {
+            self.doubt_deaths_on(name, now);
         }
         self.set_silent(name, is_silent, now, observer);
         if is_doubt_new {

@@ -1,6 +1,6 @@
 //! Looking for outliers among the backends that probes find nothing wrong with.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
 
 use super::{Event, Listing, Monitor, Observer};
 use crate::{
@@ -8,6 +8,8 @@ use crate::{
     model::Backend,
 };
 
+/// A sick backend is compared with at most this many others.
+const SIBLINGS: usize = 16;
 const REVIEW_GAP: Duration = Duration::from_millis(250);
 /// Clients' failures count only while no client has been answered for this long.
 const UNANSWERED_FOR: Duration = Duration::from_secs(2);
@@ -59,7 +61,11 @@ impl Outliers {
 
 impl Monitor {
     /// Answers [`Event::NeedSiblings`].
-    pub fn set_siblings(&mut self, backend: &Backend, siblings: Vec<Backend>) {
+    pub fn set_siblings(&mut self, backend: &Backend, mut siblings: Vec<Backend>) {
+        // Under a topology preference, most siblings get no traffic from this node.
+        let used_at = |sibling: &Backend| self.backends.get(sibling).map(|record| record.used_at);
+        siblings.sort_by_cached_key(|sibling| Reverse(used_at(sibling)));
+        siblings.truncate(SIBLINGS);
         if let Some(outlier) = self.outliers.all.get_mut(backend) {
             outlier.siblings = siblings;
         }

@@ -12,7 +12,7 @@ use crate::{
         probe::can_probe,
         silence::{Contact, Findings, Life, SURVEYS, Silence},
     },
-    model::{Backend, Protocol},
+    model::{Backend, NodeName, Protocol},
 };
 
 /// A survey sees a connection only from its third second on.
@@ -38,6 +38,13 @@ pub enum Errand {
 }
 
 pub type Survey = BTreeMap<Backend, Errand>;
+
+/// How many connections to a backend a survey has found, and on how many it has done its errand.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Found {
+    pub open: usize,
+    pub done: usize,
+}
 
 #[derive(Default)]
 pub struct Suspects {
@@ -118,22 +125,20 @@ impl Monitor {
         let Some(record) = self.backends.get(backend) else {
             return;
         };
-        let (silent_since, old) = (
-            self.silent_since(backend, record),
-            self.suspects.silences.get(backend).copied(),
-        );
+        let is_silent = self.is_silent(backend, record);
+        let old = self.suspects.silences.get(backend).copied();
         let is_doubted = !can_probe(backend)
             && self
                 .node_of(record)
                 .is_some_and(|node| node.probes.proven && node.probes.failures > 0);
-        if silent_since.is_none() && !is_doubted {
+        if !is_silent && !is_doubted {
             if old.is_some() {
                 self.suspects.silences.remove(backend);
                 self.events.push_back(Event::Cleared(*backend));
             }
             return;
         }
-        let mut silence = silent_since.map(|since| old.flatten().unwrap_or(Silence::new(since)));
+        let mut silence = is_silent.then(|| old.flatten().unwrap_or(Silence::new(now)));
         if let Some(silence) = &mut silence {
             silence.on_sign_of_life(traffic.heard_at.max(traffic.answered_at));
         }
@@ -149,8 +154,27 @@ impl Monitor {
         self.suspects.silences.insert(*backend, silence);
     }
 
-    /// `None` unless it is evicted for not answering at all.
-    fn silent_since(&self, backend: &Backend, record: &Record) -> Option<Moment> {
+    /// A node answers again. Its backends may all live, though only one has yet shown that.
+    pub(super) fn doubt_deaths_on(&mut self, name: &NodeName, now: Moment) {
+        let Some(node) = self.nodes.get_mut(name).filter(|node| node.has_dead) else {
+            return;
+        };
+        node.has_dead = false;
+        for backend in node.backends.clone() {
+            if let Some(Some(silence)) = self.suspects.silences.get_mut(&backend)
+                && silence.is_dead()
+            {
+                *silence = Silence::new(now);
+                self.events
+                    .push_back(Event::Suspect(backend, Life::Possible));
+                self.suspects.schedule(backend, now);
+                self.regrade(&backend);
+            }
+        }
+    }
+
+    /// Whether it is evicted for not answering at all.
+    fn is_silent(&self, backend: &Backend, record: &Record) -> bool {
         let is_silent = match self.state_of(backend, record) {
             State::Evicted(
                 Cause::NodeSilent | Cause::PodSilent | Cause::TimedOut | Cause::Unreachable,
@@ -160,7 +184,7 @@ impl Monitor {
         };
         // A process of this node's own can only be slow, and no keep-alive reaches it.
         let is_own = self.is_local(record) && self.is_on_host_network(backend, record);
-        (is_silent && !is_own && record.probes.passes == 0).then(|| self.age_of(backend, record))
+        is_silent && !is_own && record.probes.passes == 0
     }
 
     /// The survey to make now. Answer with [`Monitor::on_survey`].
@@ -221,10 +245,17 @@ impl Monitor {
         (self.settings.dead_after / SURVEYS).max(self.suspects.cost * COST_FACTORS.0)
     }
 
-    /// `done` has, for each backend, on how many connections its errand was done.
+    /// The survey could not be made, which says nothing of any backend.
+    pub fn on_survey_failed(&mut self, now: Moment) {
+        let due = now + self.survey_gap();
+        for (backend, _) in self.suspects.running.take().unwrap_or_default() {
+            self.suspects.schedule(backend, due);
+        }
+    }
+
     pub fn on_survey(
         &mut self,
-        done: &BTreeMap<Backend, usize>,
+        found: &BTreeMap<Backend, Found>,
         cost: Duration,
         now: Moment,
         observer: &impl Observer,
@@ -235,11 +266,11 @@ impl Monitor {
         let previous = std::mem::replace(&mut self.suspects.finished_at, now);
         self.suspects.cost = cost;
         for (backend, errand) in survey {
-            let connections = done.get(&backend).copied().unwrap_or(0);
+            let found = found.get(&backend).copied().unwrap_or_default();
             let Some(record) = self.backends.get_mut(&backend) else {
                 continue;
             };
-            if record.listing != Listing::Listed && connections == 0 {
+            if record.listing != Listing::Listed && found.open == 0 {
                 self.forget(&backend);
                 continue;
             }
@@ -250,16 +281,16 @@ impl Monitor {
             self.review(&backend, observer.traffic(&backend, now), now);
             if errand == Errand::Wake {
                 self.events
-                    .extend((connections > 0).then_some(Event::Woke(backend, connections)));
+                    .extend((found.done > 0).then_some(Event::Woke(backend, found.done)));
             }
-            self.advance_silence(&backend, connections, previous, now);
+            self.advance_silence(&backend, found, previous, now);
         }
     }
 
     fn advance_silence(
         &mut self,
         backend: &Backend,
-        connections: usize,
+        found: Found,
         previous: Moment,
         now: Moment,
     ) {
@@ -279,6 +310,7 @@ impl Monitor {
             _ => now,
         };
         let findings = Findings {
+            was_asked: found.done > 0,
             contact: self.contact(record, 2 * gap + PROBE_LAG, now),
             is_punctual: silence.surveys == 0 || now.since(previous) <= 3 * gap,
             is_fresh: now.since(failed_at) <= 2 * gap + PATIENT_PROBE_LAG,
@@ -286,7 +318,7 @@ impl Monitor {
                 State::Evicted(Cause::NodeSilent) => {
                     node.is_some_and(|node| node.probes.failures == 0)
                 }
-                State::Evicted(Cause::TimedOut) => node.is_some() && connections == 0,
+                State::Evicted(Cause::TimedOut) => node.is_some() && found.done == 0,
                 State::Evicted(Cause::PodSilent) => self.ports_of_pod(backend).any(|(port, _)| {
                     self.suspects
                         .silence(port)
@@ -297,13 +329,24 @@ impl Monitor {
         };
         let before = silence.life;
         silence.on_survey(&findings, self.settings.dead_after, now);
+        // Its Service forbids resets, or has no other backend yet.
+        let is_held_back = silence.is_dead() && found.open > 0 && found.done == 0;
+        if is_held_back {
+            silence.surveys = 0;
+        }
         self.suspects.silences.insert(*backend, Some(silence));
         let wait = if silence.life != before {
+            let node = record.placement.node.as_ref();
+            if let Some(node) = node.and_then(|node| self.nodes.get_mut(node)) {
+                node.has_dead |= silence.is_dead();
+            }
             self.events
                 .push_back(Event::Suspect(*backend, silence.life));
             self.regrade(backend);
             Duration::ZERO
-        } else if silence.is_dead() && (connections == 0 || u32::from(silence.surveys) >= SURVEYS) {
+        } else if is_held_back {
+            (SURVEYS * gap).max(self.suspects.cost * COST_FACTORS.1)
+        } else if silence.is_dead() && (found.open == 0 || u32::from(silence.surveys) >= SURVEYS) {
             SLOW_SURVEY
         } else {
             gap

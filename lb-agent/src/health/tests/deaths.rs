@@ -2,8 +2,8 @@
 
 use super::world::{HERE, Reply, World, ms, secs};
 use crate::{
-    health::Life,
-    model::{Backend, fixtures::tcp},
+    health::{Life, State},
+    model::{Backend, Placement, fixtures::tcp},
 };
 
 const RESET: Life = Life::Dead { may_reset: true };
@@ -105,4 +105,75 @@ fn a_removed_backend_is_probed_only_if_it_has_connections_and_for_as_long() {
         world.run(secs(31));
         assert!(!world.monitor.is_tracking_node("n1"));
     }
+}
+
+#[test]
+fn an_apiserver_on_this_host_is_no_contact_with_others() {
+    let (mut world, _) = cluster(3, &["n2"]);
+    let apiserver = world.add(tcp("172.16.0.0", 6443), HERE);
+    world
+        .monitor
+        .track(apiserver, Placement::default(), world.now);
+    world.dead_nodes.extend(["n1".into(), "n2".into()]);
+    world.run(secs(60));
+    assert_eq!(verdicts(&world), []);
+}
+
+#[test]
+fn a_run_of_short_cuts_is_no_death() {
+    let (mut world, web) = cluster(3, &["n2"]);
+    for _ in 0..10 {
+        world.dead_nodes.insert("n1".into());
+        world.run_with_flows(ms(3500), web, ms(40));
+        world.dead_nodes.clear();
+        world.run(secs(2));
+    }
+    assert_eq!(verdicts(&world), []);
+}
+
+#[test]
+fn when_a_node_returns_its_first_backend_saves_the_others() {
+    let (mut world, web) = cluster(3, &["n2"]);
+    let sibling = world.add(tcp("10.1.0.2", 80), "n1");
+    world.run(secs(5));
+    world.dead_nodes.insert("n1".into());
+    world.run(secs(10));
+    assert_eq!(world.condemned.len(), 2);
+    world.pod(sibling).policy = Some(Reply::Nothing);
+    world.dead_nodes.clear();
+    world.within(secs(3), |world| !world.condemned.contains(&web));
+    assert_eq!(world.condemned.len(), 0);
+}
+
+#[test]
+fn a_pod_that_refuses_and_then_vanishes_is_dead() {
+    let (mut world, _) = cluster(3, &["n2"]);
+    let local = world.add(tcp("10.0.0.1", 80), HERE);
+    world.run(secs(5));
+    (world.pod(local).process, world.pod(local).connections) = (Reply::Refuse, 1);
+    world.run(secs(5));
+    world.pod(local).is_gone = true;
+    world.run(secs(12));
+    assert_eq!(verdicts(&world), [RESET]);
+}
+
+#[test]
+fn a_pod_that_is_removed_while_on_trial_is_declared_dead_again() {
+    let (mut world, web) = cluster(3, &["n2"]);
+    world.pod(web).is_gone = true;
+    world.within(secs(20), |world| world.state(web) == State::OnTrial);
+    world.monitor.unlist(&web, world.now);
+    world.run(secs(60));
+    assert_eq!(verdicts(&world), [RESET; 2]);
+    assert!(world.condemned.contains(&web));
+}
+
+#[test]
+fn a_removed_backend_that_has_no_route_is_not_forgotten() {
+    let (mut world, web) = cluster(3, &["n2"]);
+    world.monitor.unlist(&web, world.now);
+    world.dead_nodes.insert("n1".into());
+    world.can_send = false;
+    world.run(secs(12));
+    assert_eq!(verdicts(&world), [RESET]);
 }

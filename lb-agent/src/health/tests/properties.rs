@@ -91,7 +91,7 @@ fn play(steps: Vec<(Step, u64)>) -> World {
             let node = lb_common::Address::from(backend.address).octets[13];
             // A backend that was evicted before its node died is asked only once a second.
             assert!(
-                at.since(powered_at[usize::from(node)]) >= secs(2),
+                at.since(powered_at[usize::from(node)]) >= secs(4),
                 "{backend} is called dead"
             );
         }

@@ -9,7 +9,7 @@ use clap::Parser;
 
 use crate::{
     health::{
-        Errand, Event, Exchanges, Life, Moment, Monitor, Observer, Outcome, Probe, Settings, State,
+        Errand, Event, Exchanges, Found, Life, Moment, Monitor, Observer, Outcome, Probe, Settings, State,
         Survey, Traffic, probe::Subject,
     },
     model::{Backend, Node, NodeName, Placement},
@@ -52,6 +52,8 @@ pub struct Pod {
     pub policy: Option<Reply>,
     /// Open ones from this node. Its kernel answers keep-alives on them, whatever its process does.
     pub connections: usize,
+    /// It has lost its network, on a node that lives.
+    pub is_gone: bool,
 }
 
 #[derive(Default)]
@@ -72,6 +74,10 @@ pub struct World {
     pub firewalled_nodes: BTreeSet<NodeName>,
     /// The chance that a probe or its answer is lost.
     pub loss: f64,
+    /// Whether a survey's segments have a route.
+    pub can_send: bool,
+    /// Those whose connections the programs would reset now.
+    pub condemned: BTreeSet<Backend>,
     /// Every change into the evicted state.
     pub evictions: Vec<(Moment, Backend)>,
     pub deaths: Vec<(Moment, Backend, Life)>,
@@ -97,6 +103,8 @@ impl World {
             dead_nodes: BTreeSet::new(),
             firewalled_nodes: BTreeSet::new(),
             loss: 0.0,
+            can_send: true,
+            condemned: BTreeSet::new(),
             evictions: Vec::new(),
             deaths: Vec::new(),
             probes_sent: BTreeMap::new(),
@@ -171,7 +179,7 @@ impl World {
 
     fn reply(&self, backend: &Backend) -> Reply {
         let pod = &self.pods[backend];
-        if self.dead_nodes.contains(&pod.node) {
+        if pod.is_gone || self.dead_nodes.contains(&pod.node) {
             Reply::Nothing
         } else {
             pod.process
@@ -274,7 +282,11 @@ impl World {
                     self.evictions.push((self.now, backend));
                 }
                 Some(Event::Suspect(backend, life)) if life != Life::Possible => {
+                    self.condemned.insert(backend);
                     self.deaths.push((self.now, backend, life))
+                }
+                Some(Event::Suspect(backend, _) | Event::Cleared(backend)) => {
+                    self.condemned.remove(&backend);
                 }
                 Some(Event::NeedSiblings(backend)) => {
                     let others = self.pods.keys().filter(|other| **other != backend);
@@ -304,13 +316,18 @@ impl World {
     fn survey(&mut self, survey: &Survey) {
         let done = survey
             .keys()
-            .map(|backend| (*backend, self.pods[backend].connections));
+            .map(|backend| {
+                let open = self.pods[backend].connections;
+                let done = if self.can_send { open } else { 0 };
+                (*backend, Found { open, done })
+            });
         self.monitor
             .on_survey(&done.collect(), Duration::ZERO, self.now, &self.notes);
         for (backend, errand) in survey {
             let pod = &self.pods[backend];
             if *errand == Errand::Keepalive
                 && pod.connections > 0
+                && !pod.is_gone
                 && !self.dead_nodes.contains(&pod.node)
                 && self.rng.f64() >= self.loss
             {
@@ -341,7 +358,7 @@ impl World {
                 Reply::Nothing
             }
             Subject::Node(_) => Reply::Refuse,
-            Subject::Check(..) => unreachable!("no Service here has an application probe"),
+            Subject::Check(..) => Reply::Answer,
             Subject::Backend(backend) if self.dead_nodes.contains(&self.pods[backend].node) => {
                 Reply::Nothing
             }

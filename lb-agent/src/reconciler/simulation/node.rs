@@ -206,12 +206,9 @@ impl SimulatedNode {
                 Effect::LearnApiservers(servers) => agent
                     .follower
                     .learn(servers.iter().map(|server| url(server.ip())).collect()),
-                Effect::Survey(_) => agent.reconciler.on_survey(
-                    &BTreeMap::new(),
-                    Duration::ZERO,
-                    now,
-                    &Notes::default(),
-                ),
+                Effect::Survey(_) => {
+                    (agent.reconciler).on_survey(Some(Default::default()), now, &Notes::default());
+                }
                 Effect::Save(snapshot) => agent.saving = Some(snapshot),
                 _ => {}
             }
