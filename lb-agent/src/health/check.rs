@@ -64,7 +64,12 @@ pub async fn ask(stream: TcpStream, target: SocketAddr, check: &Check) -> Result
 
 type Answer = Result<Result<(), Complaint>>;
 
-async fn get_securely(stream: impl Stream, target: SocketAddr, host: &str, check: &Check) -> Answer {
+async fn get_securely(
+    stream: impl Stream,
+    target: SocketAddr,
+    host: &str,
+    check: &Check,
+) -> Answer {
     let name = host.split(':').next().unwrap_or_default().to_owned();
     let name = ServerName::try_from(name).unwrap_or(target.ip().into());
     let connector = TlsConnector::from(TLS.clone().ok_or(std::fmt::Error)?);

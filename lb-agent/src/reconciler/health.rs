@@ -6,8 +6,8 @@ use super::{Effect, Reconciler, Tally, Urgency};
 use crate::{
     datapath::Switch,
     health::{
-        Complaint, Errand, Event, Found, Life, Mode, Moment, Monitor, Observer, Outcome, Probe, State,
-        Survey,
+        Complaint, Errand, Event, Found, Life, Mode, Moment, Monitor, Observer, Outcome, Probe,
+        State, Survey,
     },
     model::{Backend, Change, Name},
 };

@@ -2,7 +2,9 @@
 
 use super::{Listing, Monitor, Record, nodes::NodeRecord};
 use crate::{
-    health::{Cause, Moment, State, Traffic, probe::can_probe, silence::Silence, verdict::Evidence},
+    health::{
+        Cause, Moment, State, Traffic, probe::can_probe, silence::Silence, verdict::Evidence,
+    },
     model::{Backend, Protocol},
 };
 

@@ -287,13 +287,7 @@ impl Monitor {
         }
     }
 
-    fn advance_silence(
-        &mut self,
-        backend: &Backend,
-        found: Found,
-        previous: Moment,
-        now: Moment,
-    ) {
+    fn advance_silence(&mut self, backend: &Backend, found: Found, previous: Moment, now: Moment) {
         let (gap, record) = (self.survey_gap(), &self.backends[backend]);
         let Some(mut silence) = self.suspects.silence(backend).copied() else {
             if record.listing == Listing::Lingering {

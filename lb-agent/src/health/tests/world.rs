@@ -9,8 +9,8 @@ use clap::Parser;
 
 use crate::{
     health::{
-        Errand, Event, Exchanges, Found, Life, Moment, Monitor, Observer, Outcome, Probe, Settings, State,
-        Survey, Traffic, probe::Subject,
+        Errand, Event, Exchanges, Found, Life, Moment, Monitor, Observer, Outcome, Probe, Settings,
+        State, Survey, Traffic, probe::Subject,
     },
     model::{Backend, Node, NodeName, Placement},
 };
@@ -314,13 +314,11 @@ impl World {
 
     /// Keep-alives are answered only after the survey has ended.
     fn survey(&mut self, survey: &Survey) {
-        let done = survey
-            .keys()
-            .map(|backend| {
-                let open = self.pods[backend].connections;
-                let done = if self.can_send { open } else { 0 };
-                (*backend, Found { open, done })
-            });
+        let done = survey.keys().map(|backend| {
+            let open = self.pods[backend].connections;
+            let done = if self.can_send { open } else { 0 };
+            (*backend, Found { open, done })
+        });
         self.monitor
             .on_survey(&done.collect(), Duration::ZERO, self.now, &self.notes);
         for (backend, errand) in survey {
