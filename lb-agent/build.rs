@@ -113,6 +113,11 @@ fn bpf_linker() -> Result<PathBuf> {
     let root = cache()?.join(format!("bpf-linker-{BPF_LINKER_VERSION}"));
     let linker = root.join("bin/bpf-linker");
     if !linker.exists() {
+        let version = Command::new("bpf-linker").arg("--version").output();
+        let wanted = format!("bpf-linker {BPF_LINKER_VERSION}\n");
+        if version.is_ok_and(|output| output.stdout.starts_with(wanted.as_bytes())) {
+            return Ok("bpf-linker".into());
+        }
         let package = format!("bpf-linker@{BPF_LINKER_VERSION}");
         // LLVM does the work, so optimising the linker itself would only delay the first build.
         let status = cargo()
@@ -121,8 +126,7 @@ fn bpf_linker() -> Result<PathBuf> {
             .status()?;
         ensure!(
             status.success(),
-            "bpf-linker is missing; get it with: cargo install {package} --locked --root {}",
-            root.display()
+            "bpf-linker is missing and could not be fetched; while online, run: cargo install {package} --locked"
         );
     }
     Ok(linker)

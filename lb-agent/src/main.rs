@@ -10,11 +10,13 @@ mod datapath;
 mod doctor;
 mod health;
 mod model;
+mod netlink;
 mod problem;
 mod reconciler;
 mod routing;
 mod serve;
 mod source;
+mod surroundings;
 mod view;
 
 fn main() -> std::process::ExitCode {
@@ -25,5 +27,19 @@ fn main() -> std::process::ExitCode {
         report(panic);
         std::process::abort();
     }));
+    #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+    keep_to_built_in_resolvers();
     cli::main()
+}
+
+/// A static glibc would load the modules that the node's `nsswitch.conf` names, which were built
+/// for another version.
+#[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+fn keep_to_built_in_resolvers() {
+    use std::ffi::{c_char, c_int};
+    unsafe extern "C" {
+        fn __nss_configure_lookup(database: *const c_char, sources: *const c_char) -> c_int;
+    }
+    // SAFETY: both are C strings, and no other thread has started.
+    unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
 }

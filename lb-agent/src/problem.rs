@@ -48,6 +48,10 @@ pub enum NotReady {
     /// The socket hooks miss the node's processes.
     Cgroup(Problem),
     Uplink(String),
+    /// Clients outside could reach no pod.
+    Forwarding {
+        is_v6: bool,
+    },
     Unsynced,
 }
 
@@ -57,6 +61,13 @@ impl fmt::Display for NotReady {
             Self::Starting => write!(f, "starting"),
             Self::Cgroup(problem) => write!(f, "{problem}"),
             Self::Uplink(name) => write!(f, "cannot attach to the uplink {name}"),
+            Self::Forwarding { is_v6 } => {
+                let family = if *is_v6 { "IPv6" } else { "IPv4" };
+                write!(
+                    f,
+                    "the node does not forward {family}, and a Service takes such traffic from outside"
+                )
+            }
             Self::Unsynced => write!(f, "waiting for the first full list of Services"),
         }
     }

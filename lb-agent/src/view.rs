@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     datapath::{InterfaceStatus, NodeSockets},
     health::Mode,
-    model::{self, FrontendKind, Masquerade, Name, NodeName, Protocol, ServicePort, SocketAddress},
+    model::{self, FrontendKind, Masquerade, Name, NodeName, Protocol, SocketAddress},
     routing::Conflict,
 };
 
@@ -30,7 +30,8 @@ views! {
     pub struct Plan {
         pub frontends: Vec<Frontend>,
         pub health_checks: Vec<HealthCheck>,
-        pub unsupported: Vec<Unsupported>,
+        /// Every protocol is served, so this is always empty.
+        pub unsupported: [(); 0],
         pub conflicts: Vec<Conflict>,
     }
 
@@ -65,12 +66,6 @@ views! {
         pub port: u16,
         pub local_endpoints_v4: Option<usize>,
         pub local_endpoints_v6: Option<usize>,
-    }
-
-    pub struct Unsupported {
-        pub service: Name,
-        pub port: u16,
-        pub protocol: Protocol,
     }
 
     pub struct Backend {
@@ -132,7 +127,8 @@ views! {
         pub node_sockets: NodeSockets,
         pub interfaces: Vec<InterfaceStatus>,
         pub maps: Vec<MapFill>,
-        pub unsupported: Vec<Unsupported>,
+        /// Every protocol is served, so this is always empty.
+        pub unsupported: [(); 0],
         pub conflicts: Vec<Conflict>,
     }
 
@@ -234,29 +230,5 @@ impl From<model::Pool> for Pool {
             action,
             fail_open: pool.fail_open,
         }
-    }
-}
-
-impl Unsupported {
-    pub fn new((service, port): (&Name, &ServicePort)) -> Self {
-        Self {
-            service: service.clone(),
-            port: port.port,
-            protocol: port.protocol,
-        }
-    }
-}
-
-impl std::fmt::Display for Unsupported {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self {
-            service,
-            port,
-            protocol,
-        } = self;
-        write!(
-            f,
-            "Service {service}: port {port}/{protocol} is not served, as {protocol} is unsupported"
-        )
     }
 }

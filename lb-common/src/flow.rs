@@ -99,7 +99,7 @@ pub struct Flow<A> {
     pub seen_at: Ticks,
     /// The epoch in which the next hop, and a UDP flow's backend, were last found valid.
     pub checked: u32,
-    /// Set for direct flows only.
+    /// Set for direct flows, and for replies that change their device.
     pub next_hop: NextHop,
     /// What the rewrite does to checksums: the folded `Delta`s of the addresses and of the ports.
     pub address_delta: u16,
@@ -155,7 +155,8 @@ impl FlowFlags {
     pub const CLASHED: Self = Self { bits: 1 << 6 };
     /// This direction has sent its FIN.
     pub const FINISHED: Self = Self { bits: 1 << 8 };
-    /// The kernel is to find the next hop's MAC address for each packet.
+    /// The kernel is to find the next hop's MAC address for each packet. On a reply of a flow that
+    /// is not direct, it means that the packet is to leave by another device than it was routed to.
     pub const UNRESOLVED: Self = Self { bits: 1 << 9 };
     /// The next hop's device takes frames from XDP.
     pub const XDP_TARGET: Self = Self { bits: 1 << 10 };

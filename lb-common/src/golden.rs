@@ -44,7 +44,7 @@ fn maps() -> Vec<String> {
 fn structures() -> Vec<String> {
     offsets! {
         State: route_epoch udp_epoch netns_cookie revision verdicts seed direct retry tracing synced pod_networks pod_masks;
-        Settings: secret host_ifindex opens_in_hash is_draining has_suspects spare;
+        Settings: secret host_ifindex opens_in_hash is_draining has_suspects has_subnets has_source_rules masquerades_all spare;
         FrontendKey: address port protocol audience;
         Frontend: backends affinity_seconds affinity_group masquerade has_inside drop_when_empty source_ranges node_denied retry fail_open spare;
         SlotKey: frontend slot;
@@ -52,6 +52,7 @@ fn structures() -> Vec<String> {
         MemberKey: frontend backend;
         SourceKey: frontend source;
         Interface: addresses mtu mac role direct xdp spare;
+        SubnetKey: ifindex next_hop;
         AffinityKey: group client;
         Affinity: backend used_at;
         Connection: dialled frontend backend;

@@ -18,6 +18,7 @@ pub mod maps;
 mod node;
 mod observe;
 mod record;
+pub mod sctp;
 mod service;
 mod socket;
 mod time;
@@ -28,6 +29,7 @@ pub use checksum::Delta;
 pub use flow::{Flow, FlowFlags, FlowKey, FragmentKey, Hook, NextHop, Phase, Ports, Tuple};
 pub use node::{
     CachedRoute, ClusterIp, HOST_LINK_MAC, Interface, NodePorts, Role, RouteKey, Settings, State,
+    SubnetKey,
 };
 pub use observe::{ClientKey, Counter, Exchanges, Failure, Suspect, Trace, Traffic, Usage};
 pub use record::Record;
@@ -45,6 +47,7 @@ pub const LAYOUT_VERSION: u32 = 2;
 pub mod protocol {
     pub const TCP: u8 = 6;
     pub const UDP: u8 = 17;
+    pub const SCTP: u8 = 132;
 }
 
 /// The flags of a TCP header.

@@ -27,6 +27,7 @@ macro_rules! with_maps {
             CLUSTER_IPS = "lb_cluster_ips": Hash<Address, u32>, Agent, Frontends, 2;
             INTERFACES = "lb_interfaces": Hash<u32, Interface>, Agent, Interfaces, 1;
             ADDRESSES = "lb_addresses": Hash<Address, u32>, Agent, Interfaces, 1;
+            SUBNETS = "lb_subnets": Trie<SubnetKey, Address>, Agent, Fixed(4096), 2;
 
             FLOWS4 = "lb_flows4": Hash<FlowKey<Ipv4>, Flow<Ipv4>>, Programs, FlowEntries, 1;
             FLOWS6 = "lb_flows6": Hash<FlowKey<Address>, Flow<Address>>, Programs, FlowEntries, 1;

@@ -47,7 +47,13 @@ pub struct Settings {
     pub is_draining: u8,
     /// `lb_suspects` is not empty.
     pub has_suspects: u8,
-    pub spare: u8,
+    /// `lb_subnets` is not empty.
+    pub has_subnets: u8,
+    /// Some routing rule selects by the source address.
+    pub has_source_rules: u8,
+    /// Pods are masqueraded on their way to a ClusterIP too.
+    pub masquerades_all: u8,
+    pub spare: [u8; 6],
 }
 
 /// Both ends of the node's own link have this address, so a frame is right in either direction.
@@ -107,6 +113,15 @@ pub struct Interface {
     /// Our XDP program is attached, so the driver is ready for redirected frames.
     pub xdp: u8,
     pub spare: [u8; 3],
+}
+
+/// Key of `lb_subnets`, a prefix trie, after its prefix length. The value is the address to
+/// masquerade with toward such next hops. Only devices with several subnets have entries.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
+pub struct SubnetKey {
+    pub ifindex: u32,
+    pub next_hop: Address,
 }
 
 /// What lies behind an interface.

@@ -73,7 +73,7 @@ impl Status {
     pub fn of_entries<A>(protocol: u8, request: &Flow<A>, reply: &Flow<A>) -> Self {
         let phase = request.phase.max(reply.phase);
         let mut status = Self::NONE
-            .with(Self::DATAGRAMS, protocol != protocol::TCP)
+            .with(Self::DATAGRAMS, protocol == protocol::UDP)
             .with(Self::ANSWERED, phase >= Phase::ANSWERED)
             .with(Self::ESTABLISHED, phase >= Phase::ESTABLISHED)
             .with(Self::CLOSED, phase == Phase::CLOSED)

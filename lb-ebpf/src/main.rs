@@ -22,6 +22,7 @@ mod pipeline;
 mod stages;
 
 use aya_ebpf::{
+    bindings::TC_ACT_UNSPEC,
     macros::{cgroup_sock, cgroup_sock_addr, classifier, xdp},
     programs::{SockAddrContext, SockContext, TcContext, XdpContext},
 };
@@ -57,6 +58,26 @@ pub fn lb_ingress_l3(ctx: TcContext) -> i32 {
 #[classifier]
 pub fn lb_egress_l3(ctx: TcContext) -> i32 {
     pipeline::tc_egress(&Skb::<_, 0>::new(ctx))
+}
+
+/// For a device on which the node has a macvlan. That has the programs too, and its frames are
+/// left to them.
+#[classifier]
+pub fn lb_ingress_mv(ctx: TcContext) -> i32 {
+    let skb = Skb::<_, ETHERNET_HEADER>::new(ctx);
+    if skb.is_for_other_host() {
+        return TC_ACT_UNSPEC;
+    }
+    pipeline::tc_ingress(&skb)
+}
+
+#[classifier]
+pub fn lb_egress_mv(ctx: TcContext) -> i32 {
+    let skb = Skb::<_, ETHERNET_HEADER>::new(ctx);
+    if pipeline::is_from_macvlan(&skb) {
+        return TC_ACT_UNSPEC;
+    }
+    pipeline::tc_egress(&skb)
 }
 
 /// Never attached. The agent runs it on a frame that holds its request.

@@ -3,7 +3,7 @@
 use aya_ebpf::bindings::{TC_ACT_REDIRECT, TC_ACT_SHOT, TC_ACT_UNSPEC, xdp_action};
 use bytemuck::Zeroable;
 use lb_common::{
-    Address, Counter, Hook, Ipv4,
+    Address, Counter, FlowFlags, Hook, Ipv4,
     tcp::{ACK, FIN, RST, SYN},
 };
 
@@ -15,16 +15,17 @@ use crate::{
     },
     flows::{filter, table},
     maps::{
-        declared::{Ip, SETTINGS, may_be_vip},
+        declared::{INTERFACES, Ip, SETTINGS, may_be_vip},
         helpers::now,
         memory::copy,
+        table::Find,
     },
     packet::{
-        access::{ETHERTYPE_IPV4, ETHERTYPE_IPV6, Mark, Packet, Verdict},
+        access::{ETHERTYPE_IPV4, ETHERTYPE_IPV6, Macs, Mark, Packet, Verdict, is_same_mac},
         skb::Skb,
         xdp::Xdp,
     },
-    stages::{forward, fragments, icmp, liveness, plan, refuse, select, snat, track},
+    stages::{forward, fragments, icmp, liveness, plan, refuse, sctp, select, snat, track},
 };
 
 /// How far the fast path got.
@@ -57,6 +58,16 @@ pub fn tc_egress<const IP_HEADER: u32>(skb: &Skb<{ Hook::EGRESS }, IP_HEADER>) -
         }
     }
     tc_action(verdict)
+}
+
+/// Whether a frame on its way out is a macvlan's, and not the device's own.
+#[inline(never)]
+pub fn is_from_macvlan<P: Packet>(packet: &P) -> bool {
+    let Some(device) = INTERFACES.find(&packet.ifindex()) else {
+        return false;
+    };
+    let is_foreign = |macs: Macs| !is_same_mac(&macs.split()[1], &device.mac);
+    !packet.mark().is_ours() && packet.macs().is_some_and(is_foreign)
 }
 
 #[inline(always)]
@@ -115,7 +126,7 @@ fn fast_path<P: Packet, A: Ip>(packet: &P) -> Progress {
         return NOT_OURS;
     }
     let mut hint = Hint::Absent;
-    if P::IS_XDP || !(icmp::is_icmp(&header) || header.part == Part::Later) {
+    if P::IS_XDP || !(icmp::is_icmp(&header) || header.is_sctp() || header.part == Part::Later) {
         if header.read_transport(packet).is_none() {
             return NOT_OURS;
         }
@@ -225,6 +236,12 @@ fn set_key<P: Packet, A: Ip>(packet: &P, header: &mut Header<A>, scratch: &mut S
         if icmp::is_icmp(header) {
             return icmp::set_key(packet, header, scratch);
         }
+        if header.is_sctp() && header.part != Part::Later {
+            scratch.hint = Hint::Deferred;
+            if !header.read_sctp(packet) {
+                return false;
+            }
+        }
         if header.part == Part::First {
             fragments::remember(header);
         } else if header.part == Part::Later && !fragments::recall(header) {
@@ -235,7 +252,7 @@ fn set_key<P: Packet, A: Ip>(packet: &P, header: &mut Header<A>, scratch: &mut S
     true
 }
 
-/// Takes a TCP or UDP packet through the stages that its flow needs.
+/// Takes a packet through the stages that its flow needs.
 #[inline(always)]
 fn decide<P: Packet, A: Ip>(
     context: &PacketContext<P, A>,
@@ -298,7 +315,16 @@ fn deliver<P: Packet, A: Ip>(context: &PacketContext<P, A>, scratch: &mut Scratc
     if scratch.is_resolved && !scratch.stays_slow {
         table::mark_checked(scratch, &header.key, context.epoch);
     }
-    translate_call(packet, header, scratch)
+    let verdict = if !P::IS_XDP && header.is_sctp() {
+        sctp::translate(packet, header, &scratch.entry)
+    } else {
+        translate_call(packet, header, scratch)
+    };
+    // The node's own packets need the kernel's route, to hear that a neighbour is dead.
+    if !P::IS_XDP && !scratch.is_resolved && !scratch.entry.is(FlowFlags::HOST) {
+        packet.name_next_hop(&scratch.fib);
+    }
+    verdict
 }
 
 #[inline(never)]

@@ -66,6 +66,32 @@ impl<'a> Agent<'a> {
         self.json("backends")
     }
 
+    /// The problems that `status` reports.
+    pub fn problems(self) -> Vec<String> {
+        Vec::deserialize(&self.json::<Value>("status")["problems"]).expect("a list of texts")
+    }
+
+    /// Waits until `status` reports a problem that has all these words.
+    #[track_caller]
+    pub fn wait_for_problem(self, words: &[&str]) {
+        eventually(&format!("status says {words:?}"), 3 * SETTLE, || {
+            let problems = self.problems();
+            let is_it = |problem: &String| words.iter().all(|word| problem.contains(word));
+            problems.iter().any(is_it).then_some(()).ok_or(problems)
+        });
+    }
+
+    /// `lb-agent doctor`, told where the node's things are.
+    pub fn doctor(self) -> Command {
+        let mut command = self.command();
+        command
+            .args(["doctor", "--cgroup-root"])
+            .arg(self.0.cgroup_root());
+        command.arg("--bpffs").arg(self.bpffs());
+        command.arg("--state-dir").arg(self.state_dir());
+        command
+    }
+
     /// Runs `lb-agent cleanup`.
     pub fn cleanup(self) {
         let bpffs = format!("--bpffs={}", self.bpffs().display());

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::host::Machine;
 use crate::lab::Settings;
-use crate::network::{Fabric, Tunnel, cni, node_addresses, pod_subnet, virtual_subnet};
+use crate::network::{Fabric, Subnet, Tunnel, cni, node_addresses, pod_subnet, virtual_subnet};
 use crate::system::Cgroup;
 use crate::{
     Addresses, Agent, Daemon, Failure, Family, Host, Load, Protocol, Proxy, SETTLE, eventually,
@@ -105,6 +105,18 @@ impl Node {
     pub fn source_addresses(&self) -> [Addresses; 3] {
         let pods = pod_subnet(self.index);
         [self.addresses(), pods.host(0), pods.host(1)]
+    }
+
+    /// The addresses of its pods.
+    pub fn pod_subnet(&self) -> Subnet {
+        pod_subnet(self.index)
+    }
+
+    /// A host on this machine with no links yet: a pod that the lab's CNI does not make.
+    pub fn unlinked_host(&self, name: &str, addresses: Addresses) -> Host {
+        let host = Host::create(name, addresses, self.machine());
+        host.ip("link set lo up");
+        host
     }
 
     /// Unused load-balancer or external IPs, which the router delivers to this node.

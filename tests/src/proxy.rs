@@ -17,6 +17,8 @@ pub enum Proxy {
     Nftables,
     /// The real kube-proxy in iptables mode.
     Iptables,
+    /// The real kube-proxy in any mode, with further arguments.
+    KubeProxy(&'static str, &'static [&'static str]),
     None,
 }
 
@@ -69,8 +71,19 @@ impl Proxy {
             }
             Self::Nftables => (tool("kube-proxy"), kube_proxy_args(node, "nftables")),
             Self::Iptables => (tool("kube-proxy"), kube_proxy_args(node, "iptables")),
+            Self::KubeProxy(mode, extra) => {
+                let extra = extra.iter().map(ToString::to_string).collect();
+                (
+                    tool("kube-proxy"),
+                    [kube_proxy_args(node, mode), extra].concat(),
+                )
+            }
             Self::None => return None,
         };
+        // The size of conntrack's table is a setting of the whole machine.
+        if matches!(self, Self::Holdfast(_)) {
+            args.push("--conntrack-max-per-core=0".to_owned());
+        }
         args.push(source);
         if !args.iter().any(|arg| arg.starts_with("--cluster-cidr")) {
             args.push(format!("--cluster-cidr={}", PODS.flag()));

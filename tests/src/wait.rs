@@ -51,7 +51,7 @@ pub fn eventually<C: Condition>(
     deadline: Duration,
     mut check: impl FnMut() -> C,
 ) -> C::Value {
-    let start = Instant::now();
+    let (start, deadline) = (Instant::now(), crate::guest::patience(deadline));
     let mut pause = FIRST_PAUSE;
     loop {
         match check().met() {

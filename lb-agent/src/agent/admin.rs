@@ -50,6 +50,7 @@ impl Agent {
         });
         (self.network.problems.iter().cloned())
             .chain(of_interfaces)
+            .chain(self.conflicts.iter().cloned())
             .chain(self.reconciler.problems())
             .chain(self.datapath.problems())
             .chain(self.audit_problem.clone())
@@ -98,12 +99,7 @@ impl Agent {
                 capacity: fill.capacity,
             })
             .collect(),
-            unsupported: self
-                .reconciler
-                .router()
-                .unsupported()
-                .map(view::Unsupported::new)
-                .collect(),
+            unsupported: [],
             conflicts: self.reconciler.router().conflicts().collect(),
         }
     }

@@ -92,12 +92,16 @@ impl Agent {
     pub(super) fn publish_readiness(&self) {
         let mut interfaces = self.network.interfaces.iter();
         let failed_uplink = interfaces.find(|interface| interface.is_failed_uplink());
+        let stranded = [false, true].into_iter().find(|&is_v6| {
+            self.network.lacks_forwarding[usize::from(is_v6)] && self.datapath.is_exposed(is_v6)
+        });
         let not_ready = (self
             .datapath
             .cgroup_problem()
             .cloned()
             .map(NotReady::Cgroup))
         .or_else(|| failed_uplink.map(|uplink| NotReady::Uplink(uplink.name.clone())))
+        .or_else(|| stranded.map(|is_v6| NotReady::Forwarding { is_v6 }))
         .or_else(|| (!self.reconciler.is_synced()).then_some(NotReady::Unsynced));
         self.outputs.readiness.send_replace(Readiness {
             not_ready,

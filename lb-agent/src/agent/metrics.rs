@@ -48,9 +48,7 @@ impl Agent {
         set_total(&metrics.malformed_objects, source.malformed_objects);
 
         metrics.services.set(status.services as i64);
-        metrics
-            .unsupported_ports
-            .set(status.unsupported.len() as i64);
+        metrics.unsupported_ports.set(0);
         metrics.conflicts.set(status.conflicts.len() as i64);
         metrics
             .overflowing_frontends

@@ -30,6 +30,7 @@ use crate::{
         metrics::Metrics,
     },
     source::SharedStatus,
+    surroundings::Surroundings,
 };
 
 /// An audit reads every entry, so the more there are, the longer it waits.
@@ -47,6 +48,9 @@ struct Agent {
     metrics: Metrics,
     source_status: SharedStatus,
     network: Network,
+    surroundings: Surroundings,
+    /// Those that have been logged.
+    conflicts: Vec<Problem>,
     /// What the audits have put right, and why the last one failed.
     repairs: Repairs,
     audit_problem: Option<Problem>,
@@ -58,6 +62,7 @@ struct Inputs {
     rings: Rings,
     outcomes: mpsc::UnboundedReceiver<Outcomes>,
     network: watch::Receiver<Network>,
+    surroundings: mpsc::Receiver<Surroundings>,
     requests: mpsc::Receiver<(Request, Responder)>,
     scrapes: mpsc::Receiver<oneshot::Sender<String>>,
     terminate: Signal,
@@ -88,6 +93,7 @@ impl Agent {
                     changed.context("the interface task has stopped")?;
                     self.on_network(inputs.network.borrow_and_update().clone());
                 }
+                Some(surroundings) = inputs.surroundings.recv() => self.surroundings = surroundings,
                 Some((request, responder)) = inputs.requests.recv() => self.on_request(request, responder),
                 decisions = inputs.rings.trace.next() => self.tracers.show(decisions, self.reconciler.router()),
                 Some(scrape) = inputs.scrapes.recv() => drop(scrape.send(self.scrape())),
@@ -151,9 +157,19 @@ impl Agent {
         }
         self.outputs
             .health_checks
-            .set_addresses(&network.node_port_addresses);
+            .set_addresses(&network.health_check_addresses);
+        self.reconciler.on_local_addresses(&network.addresses);
         self.network = network;
         self.publish_readiness();
+    }
+
+    fn review_conflicts(&mut self) {
+        let served = &self.network.node_port_addresses;
+        let conflicts = self.surroundings.conflicts(&self.reconciler, Some(served));
+        for conflict in conflicts.iter().filter(|new| !self.conflicts.contains(new)) {
+            tracing::warn!("{conflict}");
+        }
+        self.conflicts = conflicts;
     }
 
     /// Returns how long to wait for the next one.
@@ -172,6 +188,8 @@ impl Agent {
             }
         }
         self.reconciler.retry_overflows();
+        self.review_conflicts();
+        self.publish_readiness();
         if self.tracers.drop_gone() {
             self.datapath.set_tracing(false);
         }

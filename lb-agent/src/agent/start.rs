@@ -22,6 +22,7 @@ use crate::{
         files::{self, Manifests},
         snapshot::{Snapshot, Store},
     },
+    surroundings::{self, Surroundings},
 };
 
 /// Changes that may wait for the agent before the source has to.
@@ -123,9 +124,12 @@ pub async fn run(config: Config) -> Result<()> {
         metrics: Metrics::default(),
         source_status,
         network: network.borrow().clone(),
+        surroundings: Surroundings::default(),
+        conflicts: Vec::new(),
         repairs: Repairs::default(),
         audit_problem: None,
     };
+    (agent.reconciler).on_local_addresses(&agent.network.addresses);
     agent.settle();
     agent.on_network(network.borrow().clone());
 
@@ -135,6 +139,7 @@ pub async fn run(config: Config) -> Result<()> {
             rings,
             outcomes: prober.outcomes,
             network,
+            surroundings: surroundings::watch(config.datapath.pins.bpffs.clone())?,
             requests,
             scrapes,
             terminate,

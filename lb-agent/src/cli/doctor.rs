@@ -1,9 +1,12 @@
-use std::path::PathBuf;
+use std::{net::SocketAddr, path::PathBuf};
 
 use anyhow::{Result, ensure};
 use clap::Args;
 
-use super::{StateDir, output::Output};
+use super::{
+    StateDir,
+    output::{self, Output},
+};
 use crate::{datapath::PinOptions, doctor, view::Severity};
 
 /// Check that this node is fit for Holdfast, and say how to mend it
@@ -12,7 +15,7 @@ use crate::{datapath::PinOptions, doctor, view::Severity};
 /// finds an error.
 #[derive(Args)]
 #[command(
-    after_help = "Examples:\n  lb-agent doctor\n  lb-agent doctor -o json | jq '.[] | select(.severity != \"ok\")'"
+    after_help = "Examples:\n  lb-agent doctor\n  lb-agent doctor --chart-values > values.yaml\n  lb-agent doctor -o json | jq '.[] | select(.severity != \"ok\")'"
 )]
 pub struct Doctor {
     #[command(flatten)]
@@ -22,16 +25,26 @@ pub struct Doctor {
     cgroup_root: Option<PathBuf>,
     #[command(flatten)]
     state: StateDir,
+    /// Where a running kube-proxy serves its metrics
+    #[arg(long, value_name = "IP:PORT", default_value = "127.0.0.1:10249")]
+    kube_proxy: SocketAddr,
+    /// Print only the chart's values that keep that kube-proxy's behaviour
+    #[arg(long)]
+    chart_values: bool,
     #[command(flatten)]
     output: Output,
 }
 
 impl Doctor {
     pub async fn execute(self) -> Result<()> {
+        if self.chart_values {
+            return output::text(&format!("{:#}\n", doctor::chart_values(self.kube_proxy)?));
+        }
         let findings = doctor::examine(
             &self.pins.bpffs,
             self.cgroup_root.as_deref(),
             &self.state.state_dir,
+            self.kube_proxy,
         )
         .await;
         self.output.print(&findings, |findings, table| {

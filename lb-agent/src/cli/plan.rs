@@ -74,7 +74,7 @@ impl Plan {
                 .map(|(service, frontend)| view::Frontend::new(service, frontend))
                 .collect(),
             health_checks: health_checks.into_values().collect(),
-            unsupported: router.unsupported().map(view::Unsupported::new).collect(),
+            unsupported: [],
             conflicts: router.conflicts().collect(),
         };
         self.output.print(&plan, |plan, table| {
@@ -90,7 +90,6 @@ impl Plan {
                     &or_dash(check.local_endpoints_v6),
                 ]);
             }
-            table.notes("unsupported", &plan.unsupported);
             table.notes("conflict", &plan.conflicts);
         })
     }

@@ -95,6 +95,5 @@ fn fill(status: &view::Status, table: &mut Table) {
     table.notes("problem", status.problems.iter().chain(&source.error));
     let unprobeable = status.unprobeable_nodes.iter();
     table.notes("note", unprobeable.map(|node| format!("the node {node} cannot be probed; admit SYNs to its kubelet's port, or its death is found late")));
-    table.notes("unsupported", &status.unsupported);
     table.notes("conflict", &status.conflicts);
 }

@@ -5,13 +5,11 @@ use nix::time::{ClockId, clock_gettime};
 
 use crate::model::{Protocol, SocketAddress};
 
-const SCTP: u8 = libc::IPPROTO_SCTP as u8;
-
 pub fn backend(address: &SocketAddress) -> Backend {
     let protocol = match address.protocol {
         Protocol::Tcp => protocol::TCP,
         Protocol::Udp => protocol::UDP,
-        Protocol::Sctp => SCTP,
+        Protocol::Sctp => protocol::SCTP,
     };
     Backend::new(address.address.into(), address.port, protocol)
 }

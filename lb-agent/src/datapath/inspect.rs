@@ -14,7 +14,9 @@ use super::{
     sys::{self, LinkInfo},
 };
 pub use super::{
-    network::needed_sysctls, pins::check_bpffs as bpffs, preflight::check_privileges as privileges,
+    network::{Links, needed_sysctls},
+    pins::check_bpffs as bpffs,
+    preflight::check_privileges as privileges,
 };
 use crate::problem::Problem;
 

@@ -85,10 +85,12 @@ pub fn load_all_detached() -> Result<Ebpf> {
 }
 
 /// Verifying takes most of the time from start to serving, so the programs are verified side by
-/// side, and those for devices without Ethernet only once there is such a device.
+/// side, and those for unusual devices only once there is such a device.
 fn load_programs(ebpf: &mut Ebpf, options: &Options) -> Result<()> {
     let needed = ebpf.programs_mut().filter(|(name, _)| {
-        !name.ends_with("_l3") && (*name != "lb_xdp" || options.xdp != XdpMode::Off)
+        !name.ends_with("_l3")
+            && !name.ends_with("_mv")
+            && (*name != "lb_xdp" || options.xdp != XdpMode::Off)
     });
     std::thread::scope(|scope| {
         let loads: Vec<_> = needed
@@ -100,6 +102,9 @@ fn load_programs(ebpf: &mut Ebpf, options: &Options) -> Result<()> {
         })
     })
 }
+
+/// The verifier's log ends with these lines, after its reason.
+const STATISTICS: [&str; 3] = ["verification time", "stack depth", "processed"];
 
 /// Does nothing if the program is loaded already.
 pub fn load_program(name: &str, program: &mut Program) -> Result<()> {
@@ -118,9 +123,10 @@ pub fn load_program(name: &str, program: &mut Program) -> Result<()> {
         } => {
             let log = verifier_log.to_string();
             tracing::debug!("{log}");
+            let is_statistic = |line: &str| STATISTICS.iter().any(|start| line.starts_with(start));
             let reason = log
                 .lines()
-                .rfind(|line| !line.starts_with("processed") && !line.is_empty())
+                .rfind(|line| !line.is_empty() && !is_statistic(line))
                 .unwrap_or_default();
             let finding = format!("the kernel rejected {name}: {io_error}: {reason}");
             anyhow!(Problem::new(

@@ -215,6 +215,11 @@ impl Datapath {
         self.sockets.problem()
     }
 
+    /// Whether a frontend of this family is no ClusterIP.
+    pub fn is_exposed(&self, is_v6: bool) -> bool {
+        self.vips.has_others(is_v6)
+    }
+
     pub fn fill(&self) -> Vec<Fill> {
         self.services.fill()
     }

@@ -90,6 +90,7 @@ impl Datapath {
         let state = Shared::<State>::adopt(maps.table(STATE), options)?;
         let settings = Shared::<Settings>::adopt(maps.table(SETTINGS))?;
         settings.edit(|settings| {
+            settings.masquerades_all = options.masquerade_all.into();
             settings.opens_in_hash |= u8::from(has_other_young_table);
             settings.is_draining = maps.iter().any(|map| map.previous().is_some()).into();
         });

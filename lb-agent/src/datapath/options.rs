@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use clap::{Args, ValueEnum, builder::RangedU64ValueParser};
 use ipnet::IpNet;
 
+use super::network::Conntrack;
+
 #[derive(Clone, Debug, Args)]
 pub struct PinOptions {
     /// Folder on a BPF file system that holds the pinned maps and links
@@ -27,6 +29,13 @@ pub struct Options {
     /// Which of the node's addresses serve NodePorts: those in these CIDRs, or the Node's primary ones
     #[arg(long, env = "HOLDFAST_NODEPORT_ADDRESSES", value_name = "CIDR|primary", value_delimiter = ',', num_args = 1.., default_value = "primary", value_parser = node_port_addresses)]
     pub nodeport_addresses: Vec<NodePortAddresses>,
+
+    /// Masquerade pods' traffic to ClusterIPs too
+    #[arg(long, env = "HOLDFAST_MASQUERADE_ALL")]
+    pub masquerade_all: bool,
+
+    #[command(flatten)]
+    pub conntrack: Conntrack,
 
     #[command(flatten)]
     pub pins: PinOptions,

@@ -151,6 +151,16 @@ pub fn detach_link(link: BorrowedFd) -> io::Result<()> {
 
 /// The ids of the programs that run at a hook of a cgroup, inherited ones included.
 pub fn effective_programs(cgroup: BorrowedFd, hook: bpf_attach_type) -> io::Result<Vec<u32>> {
+    const BPF_F_QUERY_EFFECTIVE: u32 = 1;
+    query_programs(raw(cgroup), hook, BPF_F_QUERY_EFFECTIVE)
+}
+
+/// The ids of the programs on one of a device's TCX hooks.
+pub fn attached_programs(ifindex: u32, hook: bpf_attach_type) -> io::Result<Vec<u32>> {
+    query_programs(ifindex, hook, 0)
+}
+
+fn query_programs(target: u32, hook: bpf_attach_type, query_flags: u32) -> io::Result<Vec<u32>> {
     #[repr(C)]
     #[derive(Clone, Copy, Pod, Zeroable)]
     struct Attributes {
@@ -163,13 +173,12 @@ pub fn effective_programs(cgroup: BorrowedFd, hook: bpf_attach_type) -> io::Resu
         /// The kernel writes a revision here, whatever length we give.
         rest: [u32; 9],
     }
-    const BPF_F_QUERY_EFFECTIVE: u32 = 1;
 
     let mut ids = vec![0u32; 256];
     let mut attributes = Attributes {
-        target: raw(cgroup),
+        target,
         hook: hook as u32,
-        query_flags: BPF_F_QUERY_EFFECTIVE,
+        query_flags,
         ids: ids.as_mut_ptr() as u64,
         count: ids.len() as u32,
         ..Zeroable::zeroed()

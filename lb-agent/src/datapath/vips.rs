@@ -75,6 +75,13 @@ impl Vips {
         self.changed.insert(frontend.address);
     }
 
+    pub fn has_others(&self, is_v6: bool) -> bool {
+        let ends = [self.others.first(), self.others.last()];
+        ends.iter()
+            .flatten()
+            .any(|end| end.address.is_ipv6() == is_v6)
+    }
+
     /// Returns the number of the block, if that has changed.
     fn set_bit(&mut self, address: IpAddr) -> Option<usize> {
         let bit = hash::vip_filter(&address.into()) as usize;

@@ -1,25 +1,20 @@
 //! Whether a node is fit for Holdfast, and what to do where it is not. Changes nothing.
 
-mod nftables;
+mod kube_proxy;
+mod migration;
 
-use std::{
-    fs,
-    io::{Read, Write},
-    net::{Ipv4Addr, SocketAddr, TcpStream},
-    path::Path,
-    time::Duration,
-};
+use std::{fs, net::SocketAddr, path::Path};
 
-use self::nftables::Ruleset;
+use anyhow::{Context, Result};
+
+use self::{kube_proxy::KubeProxy, migration::Migration};
 use crate::{
     datapath::inspect,
     problem::Problem,
     source::printable,
+    surroundings::{AnyServices, Surroundings},
     view::{Finding, Severity},
 };
-
-const KUBE_PROXY_METRICS_PORT: u16 = 10_249;
-const KUBE_PROXY_MODES: [&str; 3] = ["iptables", "nftables", "ipvs"];
 
 /// A check's result: its severity, what was found and the cure.
 type Outcome = (Severity, String, Option<String>);
@@ -32,14 +27,32 @@ fn warning(found: impl Into<String>, cure: &str) -> Outcome {
     (Severity::Warning, found.into(), Some(cure.to_owned()))
 }
 
+fn caution(Problem { finding, cure }: Problem) -> Outcome {
+    (Severity::Warning, finding, cure.map(String::from))
+}
+
 fn failure(problem: impl Into<Problem>) -> Outcome {
     let Problem { finding, cure } = problem.into();
     let cure = cure.unwrap_or("run this as root, on the node's own network".into());
     (Severity::Error, finding, Some(cure.into()))
 }
 
-pub async fn examine(bpffs: &Path, cgroup_root: Option<&Path>, state_dir: &Path) -> Vec<Finding> {
-    let ruleset = Ruleset::read();
+/// The chart's values that keep the behaviour of the kube-proxy with this metrics address.
+pub fn chart_values(kube_proxy: SocketAddr) -> Result<serde_json::Value> {
+    let migration = KubeProxy::ask(kube_proxy).and_then(|proxy| Migration::from(&proxy));
+    let migration = migration.with_context(|| {
+        format!("no kube-proxy tells its settings on {kube_proxy}; give its metrics address with --kube-proxy")
+    })?;
+    Ok(migration.values)
+}
+
+pub async fn examine(
+    bpffs: &Path,
+    cgroup_root: Option<&Path>,
+    state_dir: &Path,
+    kube_proxy: SocketAddr,
+) -> Vec<Finding> {
+    let (surroundings, proxy) = (Surroundings::read(bpffs).await, KubeProxy::ask(kube_proxy));
     let mut outcomes = vec![
         (
             "privileges",
@@ -68,12 +81,21 @@ pub async fn examine(bpffs: &Path, cgroup_root: Option<&Path>, state_dir: &Path)
             .into_iter()
             .map(|outcome| ("sysctls", outcome)),
     );
-    outcomes.push(("kube-proxy", kube_proxy(ruleset.as_ref().ok())));
+    outcomes.push((
+        "kube-proxy",
+        presence(proxy.as_ref(), surroundings.as_ref().ok()),
+    ));
+    outcomes.extend(
+        proxy
+            .iter()
+            .flat_map(migration)
+            .map(|outcome| ("migration", outcome)),
+    );
     let leftovers = inspect::leftovers(bpffs).into_iter();
     outcomes.extend(leftovers.map(|problem| ("other agents", failure(problem))));
     outcomes.push(("other proxies", other_proxies(bpffs, cgroup_root)));
     outcomes.extend(
-        firewall(ruleset)
+        firewall(surroundings)
             .into_iter()
             .map(|outcome| ("firewall", outcome)),
     );
@@ -91,9 +113,7 @@ pub async fn examine(bpffs: &Path, cgroup_root: Option<&Path>, state_dir: &Path)
 fn kernel() -> Outcome {
     match inspect::load_programs() {
         Ok(true) => ok("every program loads; TC attaches through TCX"),
-        Ok(false) => ok(
-            "every program loads; TC attaches through clsact, which the bandwidth plugin's qdisc rules out",
-        ),
+        Ok(false) => ok("every program loads; TC attaches through clsact"),
         Err(error) => failure(error),
     }
 }
@@ -137,14 +157,14 @@ async fn sysctls() -> Vec<Outcome> {
     }
 }
 
-fn kube_proxy(ruleset: Option<&Ruleset>) -> Outcome {
-    if let Some(mode) = proxy_mode().filter(|mode| KUBE_PROXY_MODES.contains(&mode.as_str())) {
+fn presence(proxy: Option<&KubeProxy>, surroundings: Option<&Surroundings>) -> Outcome {
+    if let Some(KubeProxy { mode, .. }) = proxy {
         return warning(
             format!("kube-proxy is running, in {mode} mode"),
             "stop it once Holdfast is ready; until then the two work side by side",
         );
     }
-    if ruleset.is_some_and(|ruleset| ruleset.has_kube_proxy) {
+    if surroundings.is_some_and(|found| found.ruleset.has_kube_proxy || found.links.has_ipvs) {
         return warning(
             "kube-proxy has left its rules behind",
             "once its old connections have ended, run `kube-proxy --cleanup`",
@@ -153,19 +173,18 @@ fn kube_proxy(ruleset: Option<&Ruleset>) -> Outcome {
     ok("not running, and none of its rules found")
 }
 
-/// What the holder of kube-proxy's metrics port says it is.
-fn proxy_mode() -> Option<String> {
-    const TIMEOUT: Duration = Duration::from_secs(1);
-    let mut stream = TcpStream::connect_timeout(
-        &SocketAddr::from((Ipv4Addr::LOCALHOST, KUBE_PROXY_METRICS_PORT)),
-        TIMEOUT,
-    )
-    .ok()?;
-    stream.set_read_timeout(Some(TIMEOUT)).ok()?;
-    stream.write_all(b"GET /proxyMode HTTP/1.0\r\n\r\n").ok()?;
-    let mut response = String::new();
-    stream.take(4096).read_to_string(&mut response).ok()?;
-    Some(response.split_once("\r\n\r\n")?.1.trim().to_owned())
+fn migration(proxy: &KubeProxy) -> Vec<Outcome> {
+    let Some(Migration { values, changes }) = Migration::from(proxy) else {
+        return vec![warning(
+            "kube-proxy does not tell its settings",
+            "compare its configuration with the chart's values yourself",
+        )];
+    };
+    let kept = ok(format!("these chart values keep its behaviour: {values}"));
+    [kept]
+        .into_iter()
+        .chain(changes.into_iter().map(caution))
+        .collect()
 }
 
 fn other_proxies(bpffs: &Path, cgroup_root: Option<&Path>) -> Outcome {
@@ -182,34 +201,14 @@ fn other_proxies(bpffs: &Path, cgroup_root: Option<&Path>) -> Outcome {
     }
 }
 
-fn firewall(ruleset: std::io::Result<Ruleset>) -> Vec<Outcome> {
-    let mut outcomes = Vec::new();
-    match ruleset {
-        Ok(Ruleset {
-            matching_dnat,
-            matching_node_ports,
-            ..
-        }) => {
-            outcomes.extend(matching_dnat.iter().map(|chain| {
-                warning(
-                    format!(
-                        "{chain} matches DNAT connections, and Service traffic is not among them"
-                    ),
-                    "match the backends' addresses and ports instead",
-                )
-            }));
-            outcomes.extend(matching_node_ports.iter().map(|chain| {
-                warning(
-                    format!("{chain} matches a NodePort, which netfilter no longer sees"),
-                    "match the backends' addresses and ports instead, with --direct-forwarding off",
-                )
-            }));
-        }
-        Err(error) => outcomes.push(warning(
-            format!("cannot read nftables: {error}"),
+fn firewall(surroundings: Result<Surroundings>) -> Vec<Outcome> {
+    let mut outcomes = match surroundings {
+        Ok(found) => Vec::from_iter(found.conflicts(&AnyServices, None).into_iter().map(caution)),
+        Err(error) => vec![warning(
+            format!("{error:#}"),
             "look for rules on NodePorts and on `ct status dnat` yourself",
-        )),
-    }
+        )],
+    };
     let has_legacy_tables = ["ip_tables_names", "ip6_tables_names"].iter().any(|file| {
         fs::read(Path::new("/proc/net").join(file)).is_ok_and(|names| !names.is_empty())
     });
@@ -220,7 +219,7 @@ fn firewall(ruleset: std::io::Result<Ruleset>) -> Vec<Outcome> {
         ));
     }
     if outcomes.is_empty() {
-        outcomes.push(ok("no rule matches a NodePort or DNAT connections"));
+        outcomes.push(ok("no rule or filter is in the way of Services"));
     }
     outcomes
 }

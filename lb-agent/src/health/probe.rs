@@ -83,7 +83,10 @@ impl Outcome {
     }
 }
 
-/// There is no harmless datagram for an unknown UDP protocol.
+/// There is no harmless datagram for an unknown UDP protocol. SCTP is judged as plain UDP is.
 pub fn can_probe(backend: &Backend) -> bool {
-    backend.protocol == Protocol::Tcp || backend.port == DNS_PORT
+    matches!(
+        (backend.protocol, backend.port),
+        (Protocol::Tcp, _) | (Protocol::Udp, DNS_PORT)
+    )
 }

@@ -1,6 +1,7 @@
 //! Transport addresses.
 
 use std::{
+    cmp::Ordering,
     fmt,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
 };
@@ -15,7 +16,6 @@ pub enum Protocol {
     #[default]
     Tcp,
     Udp,
-    /// Understood, so that it can be reported, but never programmed.
     Sctp,
 }
 
@@ -29,8 +29,7 @@ impl fmt::Display for Protocol {
     }
 }
 
-/// Ordered by address first, so that the ports of one pod are neighbours.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct SocketAddress {
     /// In a frontend, the unspecified address stands for every NodePort address.
     pub address: IpAddr,
@@ -64,6 +63,26 @@ impl SocketAddress {
 
     pub fn socket_addr(&self) -> SocketAddr {
         SocketAddr::new(self.address, self.port)
+    }
+}
+
+/// By address first, so that the ports of one pod are neighbours. Routing spends much of its time
+/// here, and the derived order would compare the addresses as strings of bytes.
+impl Ord for SocketAddress {
+    #[inline]
+    fn cmp(&self, other: &Self) -> Ordering {
+        let addresses = match (self.address, other.address) {
+            (IpAddr::V4(own), IpAddr::V4(other)) => own.to_bits().cmp(&other.to_bits()),
+            (IpAddr::V6(own), IpAddr::V6(other)) => own.to_bits().cmp(&other.to_bits()),
+            (own, other) => own.is_ipv6().cmp(&other.is_ipv6()),
+        };
+        addresses.then_with(|| (self.port, self.protocol).cmp(&(other.port, other.protocol)))
+    }
+}
+
+impl PartialOrd for SocketAddress {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
     }
 }
 

@@ -1,5 +1,7 @@
 //! Taking in what the source reports.
 
+use std::{collections::BTreeSet, net::IpAddr};
+
 use super::{Basis, Effect, Milestone, Reconciler, Urgency};
 use crate::{
     health::{Moment, Observer},
@@ -46,6 +48,11 @@ impl Reconciler {
             self.saving.mark(Urgency::Prompt);
         }
         is_news
+    }
+
+    /// Tells the addresses that the node's devices have.
+    pub fn on_local_addresses(&mut self, addresses: &BTreeSet<IpAddr>) {
+        self.router.set_local_addresses(addresses, &self.cluster);
     }
 
     /// True if routing may change.

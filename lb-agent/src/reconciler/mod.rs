@@ -10,6 +10,7 @@ mod health;
 mod report;
 mod resume;
 mod saving;
+mod services;
 #[cfg(test)]
 mod simulation;
 
@@ -25,7 +26,6 @@ use crate::{
     health::{Mode, Moment, Monitor, Observer, SavedHealth, Settings},
     model::{Cluster, Frontend, Name, Node, NodeName, Overflow, SocketAddress},
     routing::{Router, Update},
-    view,
 };
 
 #[derive(Clone)]
@@ -148,9 +148,6 @@ impl Reconciler {
             Update::HealthCheck(check) => Effect::HealthCheck(service.clone(), check),
             Update::CheckTargets(targets) => return self.set_check_targets(service, targets, now),
             Update::Conflict(conflict) => return tracing::warn!("{conflict}"),
-            Update::Unsupported(port) => {
-                return tracing::warn!("{}", view::Unsupported::new((service, &port)));
-            }
         };
         self.effects.push_back(effect);
     }

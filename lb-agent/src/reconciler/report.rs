@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::{Basis, CHECK_FAILED, Reconciler};
 use crate::{
     health::{Cause, Mode, Moment, Monitor, Observer, State},
-    model::{Backend, Endpoint, Name, Node, SocketAddress},
+    model::{Backend, Endpoint, FrontendKind, Name, Node, Protocol, SocketAddress},
     problem::Problem,
     routing::{self, Evictions, Router},
     view,
@@ -158,10 +158,8 @@ impl Reconciler {
         observer: &impl Observer,
     ) -> Option<view::Explanation> {
         let (service, slices) = (self.cluster.service(name)?, self.cluster.slices(name));
-        let mut frontends = (self
-            .router
-            .route(name, &self.cluster, &self.node, self.evictions()))
-        .frontends;
+        let routes = (self.router).route(name, &self.cluster, &self.node, self.evictions());
+        let mut frontends = routes.frontends;
         frontends.retain(|frontend| self.router.owner(&frontend.address) == Some(name));
         let mut in_maps = BTreeMap::<Backend, Vec<SocketAddress>>::new();
         for frontend in &frontends {
@@ -190,10 +188,13 @@ impl Reconciler {
             .router
             .conflicts()
             .filter(|conflict| [&conflict.winner, &conflict.loser].contains(&name));
-        let unsupported = self
-            .router
-            .unsupported()
-            .filter(|(service, _)| *service == name);
+        let ceded = routes.ceded.iter().map(|frontend| {
+            format!("{frontend} is left to what listens on this node, which holds that address")
+        });
+        let sctp = frontends.iter().find(|frontend| {
+            frontend.address.protocol == Protocol::Sctp && frontend.kind != FrontendKind::ClusterIp
+        });
+        let sctp = sctp.map(|_| "the node's own SCTP sockets reach only its ClusterIPs, and only through the host link".to_owned());
         let overflows = self.overflow_problems(|service| service == name);
         Some(view::Explanation {
             service: name.clone(),
@@ -208,7 +209,8 @@ impl Reconciler {
                 .map(|frontend| view::Frontend::new(name, frontend))
                 .collect(),
             problems: (conflicts.map(|conflict| conflict.to_string()))
-                .chain(unsupported.map(|port| view::Unsupported::new(port).to_string()))
+                .chain(ceded)
+                .chain(sctp)
                 .chain(overflows.map(|problem| problem.to_string()))
                 .collect(),
         })

@@ -61,7 +61,6 @@ pub fn route(
             is_pod: true,
         },
     };
-    let port = service.and_then(|service| service.health_check_node_port);
     let backends: Vec<_> = all
         .into_iter()
         .map(|backend| (*backend, place(backend)))
@@ -81,8 +80,8 @@ pub fn route(
             check_targets(service, slices, &backends)
         }),
         backends,
-        health_check: port.and_then(|port| health_check(port, frontends, &known, health)),
-        unsupported: Vec::new(),
+        health_check: service.and_then(|service| health_check(service, frontends, &known, health)),
+        ceded: Vec::new(),
     }
 }
 
@@ -93,11 +92,12 @@ pub fn is_judged(frontends: &[Frontend]) -> bool {
 /// A frontend has a pool for inside only under an external `Local` policy, and then its other pool
 /// holds the local endpoints.
 fn health_check(
-    port: u16,
+    service: &Service,
     frontends: &[Frontend],
     known: &BTreeMap<Backend, &Endpoint>,
     health: &dyn Evictions,
 ) -> Option<HealthCheck> {
+    let port = service.health_check_node_port?;
     let count = |v6: bool| {
         let is_local = |frontend: &&Frontend| {
             frontend.inside.is_some() && frontend.address.address.is_ipv6() == v6
@@ -122,5 +122,6 @@ fn health_check(
     (local_endpoints != [None; 2]).then_some(HealthCheck {
         port,
         local_endpoints,
+        load_balancer_ips: service.load_balancer_ips.to_vec(),
     })
 }

@@ -42,6 +42,12 @@ impl std::fmt::Display for Conflict {
 pub struct Claims(BTreeMap<SocketAddress, SmallVec<[Claim; 1]>>);
 
 impl Claims {
+    /// The first frontend that is not less than `start`, with its winner.
+    pub fn first_from(&self, start: &SocketAddress) -> Option<(&SocketAddress, &Name)> {
+        let (frontend, claims) = self.0.range(start..).next()?;
+        Some((frontend, &claims.first()?.service))
+    }
+
     /// Adds or updates a claim, and returns the conflict if that is a new one.
     pub fn add(&mut self, frontend: SocketAddress, claim: Claim) -> Option<Conflict> {
         let claims = self.0.entry(frontend).or_default();

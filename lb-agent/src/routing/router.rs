@@ -1,6 +1,9 @@
 //! Keeps all Services routed, doing work only for those that changed.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
 
 use smallvec::SmallVec;
 
@@ -10,7 +13,9 @@ use super::{
     eviction::Evictions,
     service::{HealthCheck, Routes, route},
 };
-use crate::model::{Backend, Cluster, Frontend, Name, Node, Placement, ServicePort, SocketAddress};
+use crate::model::{
+    Backend, Cluster, Frontend, FrontendKind, Name, Node, Placement, Protocol, SocketAddress,
+};
 
 /// A consequence of routing a Service again. They come in an order that is safe to apply.
 #[derive(Debug)]
@@ -28,7 +33,6 @@ pub enum Update {
     /// Where the Service's application probe goes from now on.
     CheckTargets(Vec<Backend>),
     Conflict(Conflict),
-    Unsupported(ServicePort),
 }
 
 #[derive(Debug, Default)]
@@ -40,7 +44,8 @@ pub struct Router {
     claims: Claims,
     /// The Services of each backend.
     users: BTreeMap<Backend, SmallVec<[Name; 1]>>,
-    unsupported: BTreeMap<Name, Vec<ServicePort>>,
+    /// A ClusterIP among these belongs to whoever has put it on the node, such as a DNS cache.
+    local_addresses: BTreeSet<IpAddr>,
     /// Frontends that the maps held at start and no saved Service explains, under the name of the
     /// Service that had them or a made-up one. They serve on, and are judged, until the next list.
     adopted: BTreeMap<Name, Vec<Frontend>>,
@@ -70,6 +75,19 @@ impl Router {
             .extend(self.users.get(backend).into_iter().flatten().cloned());
     }
 
+    pub fn set_local_addresses(&mut self, addresses: &BTreeSet<IpAddr>, cluster: &Cluster) {
+        let changed = &self.local_addresses ^ addresses;
+        if changed.is_empty() {
+            return;
+        }
+        self.local_addresses.clone_from(addresses);
+        for service in cluster.services() {
+            if service.cluster_ips.iter().any(|ip| changed.contains(ip)) {
+                self.touch(&service.name);
+            }
+        }
+    }
+
     pub fn adopt(&mut self, name: Name, frontends: Vec<Frontend>) {
         self.touch(&name);
         self.adopted.insert(name, frontends);
@@ -93,11 +111,18 @@ impl Router {
         health: &dyn Evictions,
     ) -> Routes {
         let (service, slices) = (cluster.service(name), cluster.slices(name));
-        match (self.adopted.get(name), service) {
+        let mut routes = match (self.adopted.get(name), service) {
             (Some(frontends), _) => adopted::route(frontends, service, slices, health),
             (None, Some(service)) => route(service, slices, node, health),
             (None, None) => Routes::default(),
-        }
+        };
+        let ceded = routes.frontends.extract_if(.., |frontend| {
+            let address = &frontend.address.address;
+            self.local_addresses.contains(address)
+                && service.is_some_and(|service| service.cluster_ips.contains(address))
+        });
+        routes.ceded = ceded.map(|frontend| frontend.address).collect();
+        routes
     }
 
     fn next_to_route(&mut self, cluster: &Cluster) -> Option<Name> {
@@ -127,12 +152,11 @@ impl Router {
             None => service.is_some_and(|service| !service.health_off),
         };
         let old = self.routed.remove(&name).unwrap_or_default();
+        let served = routes.frontends.iter().map(|frontend| frontend.address);
+        let mut claimed: Box<[_]> = served.chain(routes.ceded.iter().copied()).collect();
+        claimed.sort_unstable();
         let new = Routed {
-            frontends: routes
-                .frontends
-                .iter()
-                .map(|frontend| frontend.address)
-                .collect(),
+            frontends: claimed,
             backends: routes.backends.into(),
             judged,
             has_health_check: routes.health_check.is_some(),
@@ -141,13 +165,21 @@ impl Router {
 
         let mut updates = Vec::new();
         self.track_new_backends(&name, &old, &new, &mut updates);
+        let claim = |kind| Claim {
+            kind,
+            created: service.map_or(0, |service| service.created),
+            service: name.clone(),
+        };
         for frontend in routes.frontends {
-            self.claim(
-                &name,
-                service.map_or(0, |service| service.created),
-                frontend,
-                &mut updates,
-            );
+            if self.claim(frontend.address, claim(frontend.kind), &mut updates) {
+                updates.push(Update::Program(frontend));
+            }
+        }
+        // These stay claimed, or another Service could capture them as external IPs.
+        for frontend in routes.ceded {
+            if self.claim(frontend, claim(FrontendKind::ClusterIp), &mut updates) {
+                updates.push(Update::Withdraw(frontend));
+            }
         }
         // A frontend that is only changing hands is no conflict.
         let stays =
@@ -170,47 +202,20 @@ impl Router {
         if old.has_check || new.has_check {
             updates.push(Update::CheckTargets(routes.check_targets));
         }
-        let known = self.unsupported.remove(&name).unwrap_or_default();
-        updates.extend(
-            routes
-                .unsupported
-                .iter()
-                .filter(|port| !known.contains(port))
-                .cloned()
-                .map(Update::Unsupported),
-        );
-        if !routes.unsupported.is_empty() {
-            self.unsupported.insert(name.clone(), routes.unsupported);
-        }
-        if !new.frontends.is_empty() || new.has_health_check {
+        if !new.frontends.is_empty() || !new.backends.is_empty() || new.has_health_check {
             self.routed.insert(name.clone(), new);
         }
         Some((name, updates))
     }
 
-    fn claim(
-        &mut self,
-        service: &Name,
-        created: u64,
-        frontend: Frontend,
-        updates: &mut Vec<Update>,
-    ) {
-        let address = frontend.address;
-        let was_winner = self.claims.winner(&address) == Some(service);
-        let conflict = self.claims.add(
-            address,
-            Claim {
-                kind: frontend.kind,
-                created,
-                service: service.clone(),
-            },
-        );
-        updates.extend(conflict.map(Update::Conflict));
-        match self.claims.winner(&address) {
-            Some(winner) if winner == service => updates.push(Update::Program(frontend)),
-            Some(winner) if was_winner => _ = self.dirty.insert(winner.clone()),
-            _ => {}
-        }
+    /// Returns whether the claim wins.
+    fn claim(&mut self, frontend: SocketAddress, claim: Claim, updates: &mut Vec<Update>) -> bool {
+        let service = claim.service.clone();
+        let was_winner = self.claims.winner(&frontend) == Some(&service);
+        updates.extend(self.claims.add(frontend, claim).map(Update::Conflict));
+        let rival = (self.claims.winner(&frontend)).filter(|winner| **winner != service);
+        self.dirty.extend(rival.filter(|_| was_winner).cloned());
+        rival.is_none()
     }
 
     fn withdraw(&mut self, service: &Name, frontend: &SocketAddress, updates: &mut Vec<Update>) {
@@ -328,14 +333,32 @@ impl Router {
             .or_else(|| self.owner(&destination.as_node_port()))
     }
 
-    pub fn conflicts(&self) -> impl Iterator<Item = Conflict> {
-        self.claims.conflicts()
+    /// A Service that has a NodePort in this range.
+    pub fn with_node_port(&self, ports: &std::ops::RangeInclusive<u16>) -> Option<&Name> {
+        let any: [IpAddr; 2] = [[0u8; 4].into(), [0u8; 16].into()];
+        any.into_iter().find_map(|any| {
+            let first = SocketAddress::new(any, *ports.start(), Protocol::Tcp);
+            let (frontend, winner) = self.claims.first_from(&first)?;
+            (frontend.address == any && ports.contains(&frontend.port)).then_some(winner)
+        })
     }
 
-    pub fn unsupported(&self) -> impl Iterator<Item = (&Name, &ServicePort)> {
-        self.unsupported
-            .iter()
-            .flat_map(|(service, ports)| ports.iter().map(move |port| (service, port)))
+    /// A Service that has a frontend on this address.
+    pub fn with_frontend(&self, address: IpAddr) -> Option<&Name> {
+        let first = SocketAddress::new(address, 0, Protocol::Tcp);
+        let (frontend, winner) = self.claims.first_from(&first)?;
+        (frontend.address == address).then_some(winner)
+    }
+
+    /// A Service that has a backend on this address.
+    pub fn with_backend(&self, address: IpAddr) -> Option<&Name> {
+        let first = Backend::new(address, 0, Protocol::Tcp);
+        let (backend, users) = self.users.range(first..).next()?;
+        users.first().filter(|_| backend.address == address)
+    }
+
+    pub fn conflicts(&self) -> impl Iterator<Item = Conflict> {
+        self.claims.conflicts()
     }
 
     /// The frontends that each Service has won, routed afresh.

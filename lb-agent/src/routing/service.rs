@@ -20,15 +20,18 @@ pub struct Routes {
     pub health_check: Option<HealthCheck>,
     /// Where the Service's application probe goes.
     pub check_targets: Vec<Backend>,
-    pub unsupported: Vec<ServicePort>,
+    /// Frontends that are left to whatever listens on the node.
+    pub ceded: Vec<SocketAddress>,
 }
 
 /// What a Service's health-check node port reports.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct HealthCheck {
     pub port: u16,
     /// Ready local endpoints, IPv4 then IPv6; `None` for a family that the Service lacks.
     pub local_endpoints: [Option<usize>; 2],
+    /// Some clouds send their checks to these.
+    pub load_balancer_ips: Vec<IpAddr>,
 }
 
 pub fn route(service: &Service, slices: &[Slice], node: &Node, health: &dyn Evictions) -> Routes {
@@ -40,10 +43,6 @@ pub fn route(service: &Service, slices: &[Slice], node: &Node, health: &dyn Evic
         ..Routes::default()
     };
     for port in &service.ports {
-        if port.protocol == Protocol::Sctp {
-            routes.unsupported.push(port.clone());
-            continue;
-        }
         for &cluster_ip in &service.cluster_ips {
             let members = candidates::members(slices, port, cluster_ip);
             PortRouter {
@@ -148,6 +147,7 @@ fn health_check(
     HealthCheck {
         port,
         local_endpoints: [count(false), count(true)],
+        load_balancer_ips: service.load_balancer_ips.to_vec(),
     }
 }
 

@@ -265,3 +265,29 @@ fn a_service_takes_over_an_adopted_frontend_without_a_gap() {
         .collect();
     assert_eq!(forgotten, [certain(2).0]);
 }
+
+#[test]
+fn a_cluster_ip_that_is_left_to_the_node_is_not_anothers_to_take() {
+    let (mut cluster, mut router) = (Cluster::default(), Router::default());
+    let address = web().cluster_ips[0];
+    let thief = Service {
+        external_ips: [address].into_iter().collect(),
+        ..service("thief", "10.96.0.2")
+    };
+    let listing = Listing {
+        services: vec![web(), thief],
+        slices: vec![slice("web", pods(1)), slice("thief", pods(2))],
+    };
+    cluster.apply(Change::Listed(listing), &mut |name| router.touch(name));
+    drain(&mut router, &cluster);
+
+    router.set_local_addresses(&[address].into(), &cluster);
+
+    let updates = drain(&mut router, &cluster);
+    let last = (updates.iter().flat_map(|(_, updates)| updates)).rfind(|update| match update {
+        Update::Program(frontend) => frontend.address.address == address,
+        Update::Withdraw(frontend) => frontend.address == address,
+        _ => false,
+    });
+    assert!(matches!(last, Some(Update::Withdraw(_))), "{updates:?}");
+}

@@ -19,6 +19,7 @@ pub fn spawn(address: SocketAddr, readiness: watch::Receiver<Readiness>) {
     tokio::spawn(http::serve(
         "health checks".to_owned(),
         address,
+        http::Binding::LikeGo,
         move |path| ready(answer(path, &readiness.borrow())),
     ));
 }

@@ -29,6 +29,15 @@ pub type Response = hyper::Response<String>;
 pub const JSON: &str = "application/json";
 pub const TEXT: &str = "text/plain; charset=utf-8";
 
+/// How a listener treats its address.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Binding {
+    /// The unspecified address means both families, as in Go and so in kube-proxy.
+    LikeGo,
+    /// It takes only that family. The node need not have the address, which a local route may deliver.
+    Exact,
+}
+
 pub fn response(status: StatusCode, content_type: &'static str, body: String) -> Response {
     let mut response = Response::new(body);
     *response.status_mut() = status;
@@ -63,13 +72,14 @@ pub fn health_status(is_healthy: bool) -> StatusCode {
 pub async fn serve<F>(
     purpose: String,
     address: SocketAddr,
+    binding: Binding,
     answer: impl Fn(&str) -> F + Clone + Send + Sync + 'static,
 ) where
     F: Future<Output = Response> + Send,
 {
     let mut has_warned = false;
     let listener = loop {
-        match bind(address) {
+        match bind(address, binding) {
             Ok(listener) => break listener,
             Err(error) if !std::mem::replace(&mut has_warned, true) => {
                 tracing::warn!(
@@ -106,19 +116,19 @@ pub async fn serve<F>(
     }
 }
 
-/// As in Go, and so in kube-proxy, the unspecified address means both families.
-fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+fn bind(address: SocketAddr, binding: Binding) -> io::Result<TcpListener> {
     let both = SocketAddr::new(Ipv6Addr::UNSPECIFIED.into(), address.port());
     let (socket, address) = match Socket::new(Domain::IPV6, Type::STREAM, None) {
-        Ok(socket) if address.ip().is_unspecified() => (socket, both),
+        Ok(socket) if address.ip().is_unspecified() && binding == Binding::LikeGo => (socket, both),
         _ => (
             Socket::new(Domain::for_address(address), Type::STREAM, None)?,
             address,
         ),
     };
     if address.is_ipv6() {
-        socket.set_only_v6(false)?;
+        socket.set_only_v6(binding == Binding::Exact)?;
     }
+    socket.set_freebind_v4(binding == Binding::Exact)?;
     socket.set_reuse_address(true)?;
     socket.set_nonblocking(true)?;
     socket.bind(&address.into())?;

@@ -109,7 +109,7 @@ metrics! {
     snapshot_errors: Counter = "Failed attempts to save the snapshot",
 
     services: Gauge = "Services that this node proxies",
-    unsupported_ports: Gauge = "Service ports that are not served because their protocol is unsupported",
+    unsupported_ports: Gauge = "Service ports that are not served because their protocol is unsupported, which is none",
     conflicts: Gauge = "Claims to a frontend that lost to another Service's",
     overflowing_frontends: Gauge = "Frontends that do not fit the maps",
     fail_open_frontends: Gauge = "Frontends whose backends are all evicted, and so all in use",
@@ -184,24 +184,31 @@ fn encode(registry: &Registry) -> String {
 
 /// Gauges are read when they are scraped, so each scrape asks the agent through `scrapes`.
 pub fn spawn(address: SocketAddr, scrapes: mpsc::Sender<oneshot::Sender<String>>) {
-    tokio::spawn(http::serve("metrics".to_owned(), address, move |path| {
-        let (path, scrapes) = (path.to_owned(), scrapes.clone());
-        async move {
-            match path.as_str() {
-                "/proxyMode" => http::response(StatusCode::OK, http::TEXT, "holdfast".to_owned()),
-                "/healthz" => http::response(StatusCode::OK, http::TEXT, "ok".to_owned()),
-                "/metrics" => {
-                    let (sender, text) = oneshot::channel();
-                    let _ = scrapes.send(sender).await;
-                    let text = text.await;
-                    http::response(
-                        http::health_status(text.is_ok()),
-                        CONTENT_TYPE,
-                        text.unwrap_or_default(),
-                    )
+    tokio::spawn(http::serve(
+        "metrics".to_owned(),
+        address,
+        http::Binding::LikeGo,
+        move |path| {
+            let (path, scrapes) = (path.to_owned(), scrapes.clone());
+            async move {
+                match path.as_str() {
+                    "/proxyMode" => {
+                        http::response(StatusCode::OK, http::TEXT, "holdfast".to_owned())
+                    }
+                    "/healthz" => http::response(StatusCode::OK, http::TEXT, "ok".to_owned()),
+                    "/metrics" => {
+                        let (sender, text) = oneshot::channel();
+                        let _ = scrapes.send(sender).await;
+                        let text = text.await;
+                        http::response(
+                            http::health_status(text.is_ok()),
+                            CONTENT_TYPE,
+                            text.unwrap_or_default(),
+                        )
+                    }
+                    _ => http::not_found(),
                 }
-                _ => http::not_found(),
             }
-        }
-    }));
+        },
+    ));
 }

@@ -51,14 +51,14 @@ impl HealthCheckPorts {
             .services
             .entry(service.clone())
             .or_insert_with(|| Port {
-                check: watch::Sender::new(check),
+                check: watch::Sender::new(check.clone()),
                 listeners: BTreeMap::new(),
             });
         port.check.send_replace(check);
         port.listen(service, &self.addresses, &self.readiness);
     }
 
-    /// They are served on the addresses that NodePorts are.
+    /// An unspecified address stands for all of its family.
     pub fn set_addresses(&mut self, addresses: &[IpAddr]) {
         if self.addresses != addresses {
             self.addresses = addresses.to_vec();
@@ -76,9 +76,14 @@ impl Port {
         addresses: &[IpAddr],
         readiness: &watch::Receiver<Readiness>,
     ) {
-        let check = *self.check.borrow();
-        let wanted = addresses
-            .iter()
+        let check = self.check.borrow().clone();
+        let is_covered = |address: &IpAddr| {
+            let covers = |own: &IpAddr| own.is_unspecified() && own.is_ipv6() == address.is_ipv6();
+            addresses.contains(address) || addresses.iter().any(covers)
+        };
+        let balancers = check.load_balancer_ips.iter();
+        let wanted = (addresses.iter())
+            .chain(balancers.filter(|address| !is_covered(address)))
             .filter(|address| endpoints(&check, **address).is_some())
             .map(|&address| SocketAddr::new(address, check.port));
         let mut old = std::mem::take(&mut self.listeners);
@@ -98,6 +103,7 @@ impl Port {
                     tokio::spawn(http::serve(
                         format!("the health check of {service}"),
                         address,
+                        http::Binding::Exact,
                         answer,
                     ))
                     .abort_handle(),

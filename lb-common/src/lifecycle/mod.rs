@@ -50,7 +50,7 @@ pub struct TcpEnd {
     pub acknowledged: u32,
 }
 
-/// A packet of the flow. For UDP only the direction counts.
+/// A packet of the flow. For UDP only the direction counts, and SCTP is told in TCP's terms.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Event {
     pub is_reply: bool,
@@ -84,13 +84,13 @@ pub enum Action {
 
 impl FlowState {
     #[inline(always)]
-    pub const fn open(is_tcp: bool, isn: u32, now: Ticks) -> Self {
+    pub const fn open(is_connection: bool, isn: u32, now: Ticks) -> Self {
         let end = TcpEnd {
             isn,
             acknowledged: 0,
         };
         Self {
-            status: Status::AWAITS_REPLY.with(Status::DATAGRAMS, !is_tcp),
+            status: Status::AWAITS_REPLY.with(Status::DATAGRAMS, !is_connection),
             opened_at: now,
             seen_at: now,
             client: end,

@@ -3,8 +3,8 @@
 use bytemuck::{Pod, Zeroable};
 use lb_common::{
     Address, Delta, Family, FlowKey, L4Address, Ports, Tuple,
-    lifecycle::Event,
-    protocol,
+    lifecycle::{Event, FlowState},
+    protocol, sctp,
     tcp::{ACK, FIN, RST, SYN},
 };
 
@@ -12,6 +12,7 @@ use crate::packet::access::Packet;
 
 const TCP_CHECKSUM: u32 = 16;
 const UDP_CHECKSUM: u32 = 6;
+const SCTP_COMMON_HEADER: u32 = 12;
 
 const IPV4_VERSION_AND_PLAIN_LENGTH: u8 = 0x45;
 const IPV4_MORE_FRAGMENTS: u16 = 0x2000;
@@ -57,6 +58,7 @@ pub struct Header<A> {
     /// The length of that header and all after it, as the IP header states it.
     pub transport_length: u32,
     pub fragment_id: u32,
+    /// For SCTP, these two are the initiate tag and the verification tag.
     pub sequence: u32,
     pub acknowledgement: u32,
     pub part: Part,
@@ -122,6 +124,18 @@ pub struct UdpHeader {
     pub ports: Ports,
     pub length: u16,
     pub checksum: u16,
+}
+
+/// The common header, and the header of the first chunk.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct SctpHeader {
+    pub ports: Ports,
+    pub tag: u32,
+    pub checksum: u32,
+    pub chunk: u8,
+    pub chunk_flags: u8,
+    pub chunk_length: u16,
 }
 
 /// Converts between network and host order.
@@ -256,6 +270,25 @@ impl<A: Family> Header<A> {
         (!P::IS_XDP || checksum != self.pseudo_header_sum()).then_some(())
     }
 
+    /// Reads the SCTP header, which only the slow path does.
+    #[inline(never)]
+    pub fn read_sctp<P: Packet>(&mut self, packet: &P) -> bool {
+        let Some(header) = packet.read::<SctpHeader>(self.transport) else {
+            return false;
+        };
+        self.key.tuple.ports = swap_order(header.ports);
+        self.acknowledgement = u32::from_be(header.tag);
+        self.tcp_flags = sctp::flags(header.chunk);
+        if self.part == Part::First {
+            // SCTP has IP fragment only a chunk that is too large for the path, which travels alone.
+            let chunk = u32::from(u16::from_be(header.chunk_length));
+            self.transport_length = SCTP_COMMON_HEADER + chunk.next_multiple_of(4);
+        }
+        let initiate_tag = packet.read(self.transport + size_of::<SctpHeader>() as u32);
+        self.sequence = u32::from_be(initiate_tag.unwrap_or(0));
+        true
+    }
+
     /// What the checksum field holds while a virtual device still owes the real checksum. Only TC
     /// can update such a packet. One finished checksum in 65,536 looks the same, and TC is right
     /// for those too.
@@ -298,6 +331,16 @@ impl<A: Family> Header<A> {
         self.key.protocol == protocol::TCP
     }
 
+    #[inline(always)]
+    pub fn is_udp(&self) -> bool {
+        self.key.protocol == protocol::UDP
+    }
+
+    #[inline(always)]
+    pub fn is_sctp(&self) -> bool {
+        self.key.protocol == protocol::SCTP
+    }
+
     /// Whether any of the TCP flags is set.
     #[inline(always)]
     pub fn has(&self, flags: u8) -> bool {
@@ -309,15 +352,15 @@ impl<A: Family> Header<A> {
         self.tcp_flags & (SYN | ACK | FIN | RST) == SYN
     }
 
-    /// Only a bare SYN opens a TCP flow, so connections that another proxy made are left alone.
+    /// Only a bare SYN or an INIT opens a connection's flow, so those of another proxy are left alone.
     #[inline(always)]
     pub fn may_open_flow(&self) -> bool {
-        !self.is_tcp() || self.is_bare_syn()
+        self.is_udp() || self.is_bare_syn()
     }
 
     #[inline(always)]
     pub fn has_tcp_payload(&self) -> bool {
-        self.transport_length > self.tcp_header_length.into()
+        self.is_tcp() && self.transport_length > self.tcp_header_length.into()
     }
 
     #[inline(always)]
@@ -327,7 +370,11 @@ impl<A: Family> Header<A> {
 
     /// What the packet means to its flow.
     #[inline(always)]
-    pub fn event(&self, is_reply: bool) -> Event {
+    pub fn event(&self, state: &FlowState, is_reply: bool) -> Event {
+        if self.is_sctp() {
+            let (tag, initiate_tag) = (self.acknowledgement, self.sequence);
+            return sctp::event(state, is_reply, self.tcp_flags, tag, initiate_tag);
+        }
         Event {
             is_reply,
             flags: self.tcp_flags,

@@ -54,7 +54,7 @@ pub fn epoch<A: Ip>(header: &Header<A>) -> u32 {
     let changes = declared::state().map_or(0, |state| {
         state
             .route_epoch
-            .wrapping_add(if header.is_tcp() { 0 } else { state.udp_epoch })
+            .wrapping_add(if header.is_udp() { state.udp_epoch } else { 0 })
     });
     changes.wrapping_add((helpers::jiffies() >> EPOCH_SHIFT) as u32)
 }

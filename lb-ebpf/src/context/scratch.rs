@@ -60,7 +60,7 @@ pub struct Scratch<A> {
 pub enum Hint {
     /// Nothing, or the packet is of a kind that it does not look up.
     Absent,
-    /// The packet is a SYN, and the look-up is left to the slow path.
+    /// The packet is a SYN or SCTP, and the look-up is left to the slow path.
     Deferred,
     Present,
     Contested,

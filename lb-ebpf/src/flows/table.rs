@@ -1,6 +1,6 @@
 //! What the stages do with flows, wherever those are stored. All of it works on `Scratch::flow`.
 
-use lb_common::{Counter, Flow, FlowFlags, FlowKey, Ticks, Tuple};
+use lb_common::{Counter, Flow, FlowFlags, FlowKey, Ticks, Tuple, lifecycle::FlowState};
 
 pub use super::established::{reverse, set_entry};
 use super::{established, filter, ports, young};
@@ -48,8 +48,7 @@ pub fn find<A: Ip>(scratch: &mut Scratch<A>, header: &Header<A>) -> bool {
     scratch.place.is_young = find_young(scratch);
     scratch.place.is_contested = scratch.hint == Hint::Contested && scratch.place.is_young;
     if scratch.place.is_contested {
-        scratch.place.is_young =
-            header.is_bare_syn() || scratch.flow.state.is_completed_by(&header.event(false));
+        scratch.place.is_young = header.is_bare_syn() || completes(header, &scratch.flow.state);
     }
     if !scratch.place.is_young {
         // The hash map has just been searched, and a SYN has no flow that could have moved since.
@@ -58,8 +57,8 @@ pub fn find<A: Ip>(scratch: &mut Scratch<A>, header: &Header<A>) -> bool {
             return false;
         }
         if !established::read(scratch) {
-            // Only a TCP flow moves back, when it closes.
-            if !(header.is_tcp() && find_young(scratch)) {
+            // Only a connection's flow moves back, when it closes.
+            if header.is_udp() || !find_young(scratch) {
                 return false;
             }
             scratch.place.is_young = true;
@@ -67,6 +66,11 @@ pub fn find<A: Ip>(scratch: &mut Scratch<A>, header: &Header<A>) -> bool {
     }
     copy(&mut scratch.before, &scratch.flow.state);
     true
+}
+
+#[inline(never)]
+fn completes<A: Ip>(header: &Header<A>, state: &FlowState) -> bool {
+    state.is_completed_by(&header.event(state, false))
 }
 
 #[inline(never)]

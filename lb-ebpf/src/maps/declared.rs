@@ -101,12 +101,19 @@ pub fn may_be_vip(address: &Address) -> bool {
     block.is_none_or(|words| words[bit % FILTER_BLOCK_BITS / 64] >> (bit % 64) & 1 != 0)
 }
 
+/// `Key` is packed, and unaligned copies go byte by byte.
+#[repr(align(4))]
+struct Aligned<K>(Key<K>);
+
+#[inline(always)]
+pub fn source_toward(ifindex: u32, next_hop: &Address) -> Option<&'static Address> {
+    let (bits, next_hop) = (8 * size_of::<SubnetKey>() as u32, *next_hop);
+    let key = Aligned(Key::new(bits, SubnetKey { ifindex, next_hop }));
+    SUBNETS.get(&key.0)
+}
+
 #[inline(never)]
 pub fn is_source_admitted(frontend: &FrontendKey, source: &Address) -> bool {
-    /// `Key` is packed, and unaligned copies go byte by byte.
-    #[repr(align(4))]
-    struct Aligned(Key<SourceKey>);
-
     let bits = 8 * size_of::<SourceKey>() as u32;
     let key = Aligned(Key::new(
         bits,

@@ -35,6 +35,11 @@ impl Macs {
     }
 }
 
+#[inline(always)]
+pub fn is_same_mac(a: &[u8; 6], b: &[u8; 6]) -> bool {
+    (0..6).fold(0, |difference, i| difference | (a[i] ^ b[i])) == 0
+}
+
 /// `struct bpf_fib_lookup`, without its unions. An IPv4 address takes the first word of its field.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -125,10 +130,8 @@ pub trait Packet {
     /// Whether the frame's destination is this MAC address.
     #[inline(always)]
     fn is_addressed_to(&self, mac: &[u8; 6]) -> bool {
-        self.macs().is_some_and(|macs| {
-            let destination = &macs.split()[0];
-            (0..6).fold(0, |difference, i| difference | (destination[i] ^ mac[i])) == 0
-        })
+        self.macs()
+            .is_some_and(|macs| is_same_mac(&macs.split()[0], mac))
     }
 
     // XDP has none of the following, and leaves to TC whatever would need them.
@@ -146,6 +149,11 @@ pub trait Packet {
     fn send_unresolved(&self, _ifindex: u32) -> Verdict {
         Verdict::Drop
     }
+
+    /// Follows `send_unresolved`, and names the next hop in this answer of the routing table.
+    /// Otherwise the kernel would route the packet again, by its new source.
+    #[inline(always)]
+    fn name_next_hop(&self, _answer: &FibQuery) {}
 
     /// Addresses the frame to `hop`, and makes that device receive it.
     #[inline(always)]

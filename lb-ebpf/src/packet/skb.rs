@@ -15,13 +15,16 @@ use aya_ebpf::{
     programs::TcContext,
 };
 use bytemuck::Pod;
-use lb_common::{Delta, Hook, NextHop};
+use lb_common::{Address, Delta, Hook, NextHop};
 
-use super::access::{ETHERNET_HEADER, IPV4_CHECKSUM, Macs, Mark, Packet, Verdict};
+use super::access::{ETHERNET_HEADER, FibQuery, IPV4_CHECKSUM, Macs, Mark, Packet, Verdict};
 
 /// Left in the control block by a redirect, so that our egress program lets the packet be. The IP
 /// stack clears these two words, so the mark cannot outlive the redirect.
 const REDIRECTED: [u32; 2] = [u32::from_be_bytes(*b"hold"), u32::from_be_bytes(*b"fast")];
+
+const VLAN_ID: u32 = 0x0fff;
+const PACKET_OTHERHOST: u32 = 3;
 
 /// Where the transport header of a plain IPv6 packet starts. Reads up to here are of every packet,
 /// so they spare the helper if they can.
@@ -46,10 +49,18 @@ impl<const HOOK: u8, const IP_HEADER: u32> Skb<HOOK, IP_HEADER> {
         Self { skb: ctx.skb.skb }
     }
 
-    /// `None` for a tagged frame: it is translated on its VLAN device, and only there.
+    /// `None` for a tagged frame: it is translated on its VLAN device, and only there. A tag for
+    /// VLAN 0 only carries a priority.
     #[inline(always)]
     pub fn ethertype(&self) -> Option<u16> {
-        (field!(self.vlan_present) == 0).then(|| u16::from_be(field!(self.protocol) as u16))
+        let is_untagged = field!(self.vlan_present) == 0 || field!(self.vlan_tci) & VLAN_ID == 0;
+        is_untagged.then(|| u16::from_be(field!(self.protocol) as u16))
+    }
+
+    /// Whether the frame has arrived for another MAC address than the device's.
+    #[inline(always)]
+    pub fn is_for_other_host(&self) -> bool {
+        field!(self.pkt_type) == PACKET_OTHERHOST
     }
 
     /// Whether our ingress program sent this packet here. Says so only once.
@@ -230,6 +241,18 @@ impl<const HOOK: u8, const IP_HEADER: u32> Packet for Skb<HOOK, IP_HEADER> {
         // SAFETY: the helper only records the target, and takes a null next hop.
         unsafe { bpf_redirect_neigh(ifindex, ptr::null_mut(), 0, 0) };
         Verdict::Redirect
+    }
+
+    #[inline(never)]
+    fn name_next_hop(&self, answer: &FibQuery) {
+        /// `struct bpf_redir_neigh`.
+        #[repr(C)]
+        struct Neighbour(u32, Address);
+
+        let mut neighbour = Neighbour(answer.family.into(), answer.destination);
+        let length = size_of::<Neighbour>() as i32;
+        // SAFETY: `neighbour` is `length` initialised bytes, which the helper only records.
+        unsafe { bpf_redirect_neigh(answer.ifindex, (&raw mut neighbour).cast(), length, 0) };
     }
 
     #[inline(always)]

@@ -1,7 +1,9 @@
 //! Translates a packet and sends it on its way: into the stack, or past it.
 
 use bytemuck::Zeroable;
-use lb_common::{Counter, Flow, FlowFlags, HOST_LINK_MAC, Hook, NextHop, Settings};
+use lb_common::{
+    Counter, Flow, FlowFlags, HOST_LINK_MAC, Hook, Interface, NextHop, Role, Settings,
+};
 
 use super::{nat, report, route};
 use crate::{
@@ -12,8 +14,9 @@ use crate::{
     },
     flows::table,
     maps::{
-        declared::{Ip, count},
+        declared::{ADDRESSES, INTERFACES, Ip, count},
         memory::copy,
+        table::Find,
     },
     packet::access::{Mark, Packet, Verdict},
 };
@@ -26,6 +29,12 @@ pub fn prepare<P: Packet, A: Ip>(context: &PacketContext<P, A>, scratch: &mut Sc
     scratch.is_resolved = true;
     let (packet, entry) = (context.packet, &mut scratch.entry);
     if !is_direct::<P, A>(entry) {
+        if P::HOOK == Hook::EGRESS
+            && scratch.settings.has_source_rules != 0
+            && entry.is(FlowFlags::SERVICE | FlowFlags::REPLY)
+        {
+            route_from_frontend(context, scratch);
+        }
         return true;
     }
     if entry.is(FlowFlags::HAIRPIN) {
@@ -52,6 +61,45 @@ pub fn prepare<P: Packet, A: Ip>(context: &PacketContext<P, A>, scratch: &mut Sc
     entry.set(FlowFlags::UNRESOLVED, is_left_to_kernel);
     entry.set(FlowFlags::XDP_TARGET, device.xdp != 0);
     true
+}
+
+/// The stack has routed this reply by its backend's address. Where a rule sends that address out of
+/// another device than the one that holds the frontend's, the reply changes over. The AWS VPC CNI
+/// does that with a mark on connections to the node's address, which netfilter no longer sees.
+#[inline(always)]
+fn route_from_frontend<P: Packet, A: Ip>(context: &PacketContext<P, A>, scratch: &mut Scratch<A>) {
+    if !is_on_node(&scratch.flow.from.destination) {
+        return;
+    }
+    let ifindex = context.packet.ifindex();
+    let Some(mtu) = (INTERFACES.find(&ifindex))
+        .filter(|device| device.role != Role::TUNNEL)
+        .map(|device| device.mtu)
+    else {
+        return;
+    };
+    let is_routed = route::look_up(context, scratch, ifindex, true);
+    scratch.is_resolved = true;
+    let (hop, device) = (&scratch.route.next_hop, &scratch.route.device);
+    if is_routed
+        && hop.ifindex != ifindex
+        && device.direct != 0
+        && device.mtu >= mtu
+        && is_own_address(device, &scratch.flow.from.destination)
+    {
+        scratch.entry.next_hop.ifindex = hop.ifindex;
+        scratch.entry.set(FlowFlags::UNRESOLVED, true);
+    }
+}
+
+#[inline(never)]
+fn is_on_node<A: Ip>(address: &A) -> bool {
+    ADDRESSES.find(&address.widen()).is_some()
+}
+
+#[inline(never)]
+fn is_own_address<A: Ip>(device: &Interface, address: &A) -> bool {
+    device.addresses[A::INDEX] == address.widen()
 }
 
 #[inline(always)]
@@ -102,6 +150,9 @@ pub(super) fn send<P: Packet, A: Ip>(packet: &P, header: &Header<A>, entry: &Flo
         count(Counter::PacketTc);
         let role = FlowFlags::SERVICE | FlowFlags::MASQUERADE | FlowFlags::REPLY;
         if P::HOOK == Hook::EGRESS {
+            if entry.is(FlowFlags::UNRESOLVED) {
+                return packet.send_unresolved(entry.next_hop.ifindex);
+            }
             packet.set_mark(Mark::NONE);
         } else if entry.flags.only(role) == FlowFlags::MASQUERADE | FlowFlags::REPLY {
             packet.set_mark(Mark::HALF_TRANSLATED);

@@ -21,11 +21,13 @@ pub fn remember<A: Ip>(first: &Header<A>) {
 /// Gives a later fragment's header the ports of the first. False if that has not been seen.
 #[inline(never)]
 pub fn recall<A: Ip>(header: &mut Header<A>) -> bool {
-    matches!(header.key.protocol, protocol::TCP | protocol::UDP)
-        && FRAGMENTS
-            .find(&key(header))
-            .map(|ports| header.key.tuple.ports = *ports)
-            .is_some()
+    matches!(
+        header.key.protocol,
+        protocol::TCP | protocol::UDP | protocol::SCTP
+    ) && FRAGMENTS
+        .find(&key(header))
+        .map(|ports| header.key.tuple.ports = *ports)
+        .is_some()
 }
 
 #[inline(never)]

@@ -117,7 +117,7 @@ pub fn note<P: Packet, A: Ip>(context: &PacketContext<P, A>, scratch: &Scratch<A
     let Some(error) = classify(context.packet, outer).filter(|_| scratch.place.is_reply) else {
         return Outcome::Translate;
     };
-    if !quoted.is_tcp() {
+    if quoted.is_udp() {
         // A firewall that rejects one client sends the same error, but from its own address.
         if error == Error::PortUnreachable
             && flow.is(FlowFlags::SERVICE)
@@ -125,7 +125,7 @@ pub fn note<P: Packet, A: Ip>(context: &PacketContext<P, A>, scratch: &Scratch<A
         {
             evidence::refused(flow, context.now);
         }
-    } else if !flow.state.status.has_any(Status::ANSWERED | Status::CLOSED) {
+    } else if quoted.is_tcp() && !flow.state.status.has_any(Status::ANSWERED | Status::CLOSED) {
         if quoted.sequence != flow.state.client.isn {
             return Outcome::Pass;
         }
@@ -174,7 +174,7 @@ fn is_same<A: Ip>(a: &A, b: &A) -> bool {
     a == b
 }
 
-/// False unless the quote is of a TCP or UDP packet that the error's receiver sent.
+/// False unless the quote is of a TCP, UDP or SCTP packet that the error's receiver sent.
 #[inline(never)]
 fn read_quote<P: Packet, A: Ip>(packet: &P, outer: &Header<A>, quoted: &mut Header<A>) -> bool {
     quoted.part = Part::Whole;
@@ -186,8 +186,10 @@ fn read_quote<P: Packet, A: Ip>(packet: &P, outer: &Header<A>, quoted: &mut Head
     };
     quoted.key.tuple.ports = swap_order(transport.ports);
     quoted.sequence = u32::from_be(transport.tcp_sequence);
-    matches!(quoted.key.protocol, protocol::TCP | protocol::UDP)
-        && quoted.part != Part::Later
+    matches!(
+        quoted.key.protocol,
+        protocol::TCP | protocol::UDP | protocol::SCTP
+    ) && quoted.part != Part::Later
         && is_same(&quoted.key.tuple.source, &outer.key.tuple.destination)
 }
 
@@ -238,8 +240,10 @@ fn rewrite_quote<P: Packet, A: Ip>(
             let old = packet.read(start + QUOTED_IPV4_CHECKSUM)?;
             *change = *change + replace(start + QUOTED_IPV4_CHECKSUM, old, addresses.apply(old))?;
         }
-        // A short quote ends before TCP's checksum.
-        if let Some(old) = packet.read(quoted.checksum::<P>()) {
+        // A short quote ends before TCP's checksum, and nobody could verify SCTP's in a quote.
+        if !quoted.is_sctp()
+            && let Some(old) = packet.read(quoted.checksum::<P>())
+        {
             let new = if quoted.is_tcp() {
                 tuple.apply(old)
             } else {

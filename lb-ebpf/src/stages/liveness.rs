@@ -32,7 +32,7 @@ pub fn observe<P: Packet, A: Ip>(context: &PacketContext<P, A>, scratch: &mut Sc
     if !scratch.flow.is(FlowFlags::SERVICE) {
         return false;
     }
-    if scratch.before.awaits_first_data() {
+    if scratch.before.awaits_first_data() && context.header.is_tcp() {
         note_exchange(context, scratch);
     }
     scratch.settings.has_suspects != 0
@@ -44,7 +44,7 @@ pub fn observe<P: Packet, A: Ip>(context: &PacketContext<P, A>, scratch: &mut Sc
 fn note_exchange<P: Packet, A: Ip>(context: &PacketContext<P, A>, scratch: &mut Scratch<A>) {
     let (is_reply, now) = (scratch.place.is_reply, context.now);
     scratch.stays_slow = is_reply && now.millis_since(scratch.before.opened_at) < FIRST_DATA_MILLIS;
-    let exchange = scratch.before.exchange(&context.header.event(is_reply));
+    let exchange = (scratch.before).exchange(&context.header.event(&scratch.before, is_reply));
     if exchange == Exchange::None {
         return;
     }

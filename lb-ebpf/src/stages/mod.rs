@@ -13,6 +13,7 @@ pub mod refuse;
 pub mod report;
 mod retry;
 mod route;
+pub mod sctp;
 pub mod select;
 pub mod snat;
 pub mod socket;

@@ -1,5 +1,5 @@
 //! Packets for a frontend that no flow can carry. They are turned into the answer of a host with
-//! no listener: a TCP reset, or ICMP's "port unreachable".
+//! no listener: a TCP reset, an SCTP abort, or ICMP's "port unreachable".
 //!
 //! A segment of an unknown connection may be one of kube-proxy's, so it first goes through the
 //! stack, marked. If it comes out with the same destination, conntrack has not claimed it.
@@ -7,13 +7,14 @@
 use bytemuck::{Pod, Zeroable};
 use lb_common::{
     Counter, Delta, Family, Hook, Role, Tuple, hash, protocol,
+    sctp::{self, ABORT, REFLECTED},
     tcp::{ACK, FIN, RST, SYN},
 };
 
 use super::{choose, icmp, nat, report, select::find_frontend};
 use crate::{
     context::{
-        header::{Header, Ipv4Header, Ipv6Header, TcpHeader, UdpHeader, swap_order},
+        header::{Header, Ipv4Header, Ipv6Header, SctpHeader, TcpHeader, UdpHeader, swap_order},
         packet_context::{Outcome, PacketContext, drop_as},
         scratch::Scratch,
     },
@@ -50,7 +51,7 @@ pub fn flowless_fragment<P: Packet, A: Ip>(header: &Header<A>) -> Verdict {
     Verdict::Pass
 }
 
-/// For a TCP segment that has no flow and cannot open one.
+/// For a TCP or SCTP packet that has no flow and cannot open one.
 #[inline(never)]
 pub fn stray<P: Packet, A: Ip>(context: &PacketContext<P, A>, scratch: &mut Scratch<A>) -> Outcome {
     let (packet, key) = (context.packet, &context.header.key);
@@ -113,6 +114,8 @@ pub fn answer<P: Packet, A: Ip>(
     reverse(back, &header.key.tuple);
     let is_built = if header.is_tcp() {
         reset(packet, header, back)
+    } else if header.is_sctp() {
+        abort(packet, header, back)
     } else {
         port_unreachable(packet, header, back)
     };
@@ -147,6 +150,33 @@ fn reset<P: Packet, A: Ip>(packet: &P, header: &Header<A>, back: &Tuple<A>) -> b
         packet.update_checksum(start + TCP_CHECKSUM, pseudo, sum(&tcp), false)
     };
     build().is_some()
+}
+
+/// As in RFC 9260, section 8.4.
+#[inline(never)]
+fn abort<P: Packet, A: Ip>(packet: &P, header: &Header<A>, back: &Tuple<A>) -> bool {
+    const CHUNK_LENGTH: u16 = 4;
+    let (tag, chunk_flags) = if header.is_bare_syn() {
+        (header.sequence, 0)
+    } else {
+        (header.acknowledgement, REFLECTED)
+    };
+    let mut abort = SctpHeader {
+        ports: swap_order(back.ports),
+        tag: tag.to_be(),
+        checksum: 0,
+        chunk: ABORT,
+        chunk_flags,
+        chunk_length: CHUNK_LENGTH.to_be(),
+    };
+    let checksum = sctp::checksum(bytemuck::cast_ref(&abort));
+    if !super::sctp::checksum(packet, header).is_some_and(super::sctp::is_offloaded) {
+        abort.checksum = checksum.to_le();
+    }
+    let (start, length) = (Header::<A>::PLAIN_LENGTH, size_of::<SctpHeader>() as u32);
+    packet.resize(start + length).is_some()
+        && write_ip_header(packet, 0, back, protocol::SCTP, length)
+        && packet.write(start, &abort).is_some()
 }
 
 #[inline(never)]

@@ -72,7 +72,7 @@ pub fn has_fallback<A: Ip>(header: &Header<A>, frontend: &Frontend, retries: u8)
 /// A SYN with data may have been acted on already, so it is never sent to a second backend.
 #[inline(always)]
 fn is_allowed<A: Ip>(header: &Header<A>, frontend: &Frontend) -> bool {
-    header.is_tcp()
+    !header.is_udp()
         && !header.has_tcp_payload()
         && declared::state().is_some_and(|state| state.retry & frontend.retry != 0)
 }

@@ -2,12 +2,12 @@
 
 use aya_ebpf::bindings::{BPF_FIB_LKUP_RET_NO_NEIGH, BPF_FIB_LKUP_RET_SUCCESS};
 use bytemuck::Zeroable;
-use lb_common::{Address, CachedRoute, NextHop, RouteKey, hash, maps::ROUTES};
+use lb_common::{Address, CachedRoute, Family, Ipv4, NextHop, RouteKey, hash, maps::ROUTES};
 
 use crate::{
     context::{packet_context::PacketContext, scratch::Scratch},
     maps::{
-        declared::{INTERFACES, Ip},
+        declared::{self, INTERFACES, Ip},
         memory::copy,
         table::Find,
     },
@@ -48,13 +48,30 @@ pub fn look_up<P: Packet, A: Ip>(
         copy(&mut scratch.route.device, &cached.device);
         return true;
     }
-    match ask(context.packet, &mut scratch.route, &mut scratch.fib) {
+    let status = ask(context.packet, &mut scratch.route, &mut scratch.fib);
+    if scratch.settings.has_subnets != 0 {
+        choose_source(&mut scratch.route, &scratch.fib);
+    }
+    match status {
         BPF_FIB_LKUP_RET_SUCCESS => copy(cached, &scratch.route),
         // While the neighbour is unknown, every packet asks again.
         BPF_FIB_LKUP_RET_NO_NEIGH => scratch.is_resolved = false,
         _ => return false,
     }
     true
+}
+
+/// On a device with several subnets, masquerade takes its address in that of the next hop.
+#[inline(never)]
+fn choose_source<A: Ip>(route: &mut CachedRoute<A>, answer: &FibQuery) {
+    let next_hop = if answer.family == AF_INET6 {
+        answer.destination
+    } else {
+        bytemuck::cast::<u32, Ipv4>(answer.destination.words()[0]).widen()
+    };
+    if let Some(source) = declared::source_toward(answer.ifindex, &next_hop) {
+        copy(&mut route.device.addresses[A::INDEX], source);
+    }
 }
 
 #[inline(always)]

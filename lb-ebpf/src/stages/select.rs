@@ -41,7 +41,7 @@ pub fn backend<P: Packet, A: Ip>(
     }
 
     if scratch.selection.has_flow {
-        let moves = if header.is_tcp() {
+        let moves = if !header.is_udp() {
             !P::IS_XDP && retry::starts_over(context, scratch)
         } else {
             must_move(scratch)
@@ -89,6 +89,7 @@ fn admit<A: Ip>(source: &A, scratch: &mut Scratch<A>) -> bool {
         choice,
         selection,
         interface,
+        settings,
         ..
     } = scratch;
     copy(&mut choice.client, &source.widen());
@@ -115,8 +116,9 @@ fn admit<A: Ip>(source: &A, scratch: &mut Scratch<A>) -> bool {
         choose::for_inside(choice);
     }
     let masquerade = choice.frontend.masquerade;
-    selection.masquerades =
-        masquerade == Masquerade::ALWAYS || (masquerade == Masquerade::OFF_CLUSTER && !is_pod);
+    let keeps_address = is_pod && settings.masquerades_all == 0;
+    selection.masquerades = masquerade == Masquerade::ALWAYS
+        || (masquerade == Masquerade::OFF_CLUSTER && !keeps_address);
     true
 }
 
@@ -128,14 +130,14 @@ fn must_move<A: Ip>(scratch: &mut Scratch<A>) -> bool {
     !(scratch.flow.is(FlowFlags::SERVICE) && choose::still_serves(&scratch.choice))
 }
 
-/// A TCP flow outlives its Service, and a UDP flow does not.
+/// A connection outlives its Service, and a UDP flow does not.
 #[inline(always)]
 fn without_frontend<P: Packet, A: Ip>(
     context: &PacketContext<P, A>,
     scratch: &mut Scratch<A>,
 ) -> Outcome {
     if scratch.selection.has_flow {
-        if context.header.is_tcp() || !scratch.flow.is(FlowFlags::SERVICE) {
+        if !context.header.is_udp() || !scratch.flow.is(FlowFlags::SERVICE) {
             return Outcome::Translate;
         }
         if !P::IS_XDP {

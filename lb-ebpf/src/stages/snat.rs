@@ -8,7 +8,7 @@
 
 use lb_common::{ClusterIp, Counter, FlowFlags, FlowKey, Hook};
 
-use super::{choose, select::find_frontend, track::prepare_flow};
+use super::{choose, route, select::find_frontend, track::prepare_flow};
 use crate::{
     context::{
         header::destination,
@@ -21,7 +21,7 @@ use crate::{
         memory::copy,
         table::Find,
     },
-    packet::access::Packet,
+    packet::access::{Packet, is_same_mac},
 };
 
 /// Prepares a flow for the packet, if it needs one.
@@ -32,7 +32,7 @@ pub fn prepare<P: Packet, A: Ip>(
 ) -> Outcome {
     let key = &context.header.key;
     let is_forwarded = P::HOOK == Hook::EGRESS && !is_from_node(key);
-    if P::HOOK == Hook::EGRESS && !is_forwarded && !context.header.is_tcp() && is_misrouted(key) {
+    if P::HOOK == Hook::EGRESS && !is_forwarded && context.header.is_udp() && is_misrouted(key) {
         return Outcome::Misrouted;
     }
     // The replies to a forwarded packet leave the node again, and the others end or start in it.
@@ -43,7 +43,7 @@ pub fn prepare<P: Packet, A: Ip>(
     };
     table::set_reply_key(&mut scratch.key, &key.tuple, key.protocol, reply_hook);
 
-    let is_held = (is_forwarded || context.header.is_tcp()) && table::find_by_reply_key(scratch);
+    let is_held = (is_forwarded || !context.header.is_udp()) && table::find_by_reply_key(scratch);
     let holder = &scratch.flow;
     if is_forwarded
         && is_held
@@ -54,7 +54,7 @@ pub fn prepare<P: Packet, A: Ip>(
     }
     let needs_flow = if is_forwarded {
         false
-    } else if context.header.is_tcp() {
+    } else if !context.header.is_udp() {
         is_held
     } else {
         // The answer to a datagram from a frontend's port would look like a new client.
@@ -88,7 +88,7 @@ fn is_for_backend<A: Ip>(key: &FlowKey<A>) -> bool {
         .is_some()
 }
 
-/// The source becomes the address of the device that the packet leaves by, as a peer's reverse
+/// The source becomes an address of the device that the packet leaves by, as a peer's reverse
 /// path filter expects.
 #[inline(always)]
 fn masquerade<P: Packet, A: Ip>(
@@ -96,9 +96,21 @@ fn masquerade<P: Packet, A: Ip>(
     scratch: &mut Scratch<A>,
 ) -> Outcome {
     prepare_flow(context, scratch);
-    let address = INTERFACES
-        .find(&context.packet.ifindex())
-        .map(|interface| &interface.addresses[A::INDEX]);
+    let ifindex = context.packet.ifindex();
+    let is_routed =
+        scratch.settings.has_subnets != 0 && route::look_up(context, scratch, ifindex, false);
+    let route = &scratch.route;
+    let address = INTERFACES.find(&ifindex).map(|device| {
+        // A bridge's port has the bridge's MAC address here.
+        let is_same = route.next_hop.ifindex == ifindex
+            || (route.device.direct == 0 && is_same_mac(&route.device.mac, &device.mac));
+        let device = if is_routed && is_same {
+            &route.device
+        } else {
+            &*device
+        };
+        &device.addresses[A::INDEX]
+    });
     let Some(address) = address.filter(|address| !address.is_zero()) else {
         count(Counter::DropNoAddress);
         return Outcome::Drop;

@@ -40,7 +40,7 @@ pub fn advance<P: Packet, A: Ip>(
 
 #[inline(never)]
 fn step<P: Packet, A: Ip>(context: &PacketContext<P, A>, scratch: &mut Scratch<A>) {
-    let event = context.header.event(scratch.place.is_reply);
+    let event = (context.header).event(&scratch.before, scratch.place.is_reply);
     (scratch.flow.state, scratch.action) = lifecycle::step(scratch.before, &event, context.now);
 }
 
@@ -73,7 +73,7 @@ fn act<P: Packet, A: Ip>(context: &PacketContext<P, A>, scratch: &mut Scratch<A>
         Action::Answered | Action::AskedAgain | Action::Refused => {}
     }
     // The frontend of a UDP flow may have changed, or may be new.
-    let may_move = P::HOOK == Hook::INGRESS && !context.header.is_tcp() && !scratch.place.is_reply;
+    let may_move = P::HOOK == Hook::INGRESS && context.header.is_udp() && !scratch.place.is_reply;
     if may_move && scratch.flow.checked != context.epoch {
         Outcome::Reselect
     } else {
@@ -128,6 +128,6 @@ pub(super) fn prepare_flow<P: Packet, A: Ip>(
     copy(&mut flow.to, &header.key.tuple);
     flow.flags = FlowFlags::OPENED_AT_EGRESS.when(P::HOOK == Hook::EGRESS);
     (flow.protocol, flow.retries, flow.checked) = (header.key.protocol, 0, context.epoch);
-    flow.state = lifecycle::FlowState::open(header.is_tcp(), header.sequence, context.now);
+    flow.state = lifecycle::FlowState::open(!header.is_udp(), header.sequence, context.now);
     scratch.opening.source_port = SourcePort::Preferred;
 }

@@ -88,6 +88,17 @@ impl Subnet {
         IpNet::new_assert(addresses.of(family), self.lengths[family as usize])
     }
 
+    /// Input for `ip`, which gives a device these addresses.
+    pub fn add(self, addresses: Addresses, device: &str) -> String {
+        let add = |family| {
+            format!(
+                "address add {} dev {device}\n",
+                self.on_link(addresses, family)
+            )
+        };
+        Family::BOTH.map(add).concat()
+    }
+
     /// Both prefixes as a flag's value.
     pub(crate) fn flag(self) -> String {
         self.both().map(|prefix| prefix.to_string()).join(",")
@@ -98,6 +109,8 @@ impl Subnet {
 pub const NODES: Subnet = Subnet::new([192, 168, 50, 0], [0xfd00, 0x50, 0], [24, 64]);
 /// The link between the router and the outside client. Hosts from 100 up are free for tests.
 pub const OUTSIDE: Subnet = Subnet::new([203, 0, 113, 0], [0x2001, 0xdb8, 0], [24, 64]);
+/// For tests that give a node another link, or its link another subnet.
+pub const SECOND: Subnet = Subnet::new([192, 168, 60, 0], [0xfd00, 0x60, 0], [24, 64]);
 /// The cluster CIDR.
 pub const PODS: Subnet = Subnet::new([10, 244, 0, 0], [0xfd00, 0x244, 0], [16, 32]);
 /// The ClusterIP range. The router sends the outside client's packets for it to the last node.

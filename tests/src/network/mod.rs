@@ -4,11 +4,13 @@ mod addresses;
 pub(crate) mod cni;
 mod fabric;
 mod firewall;
+mod habitat;
 mod tunnel;
 
 pub use addresses::*;
 pub use cni::Shape;
 pub(crate) use fabric::Fabric;
+pub use habitat::in_both;
 pub(crate) use tunnel::Tunnel;
 
 /// What `ethtool` is told to make a device compute and verify checksums in software.

@@ -138,7 +138,7 @@ impl Daemon {
     }
 
     #[track_caller]
-    pub(crate) fn assert_alive(&self) {
+    pub fn assert_alive(&self) {
         assert!(
             self.pid().is_some(),
             "{} has exited\n{}",

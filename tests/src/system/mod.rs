@@ -12,6 +12,7 @@ pub use cgroup::{remove_cgroup, sweep_cgroups};
 pub use daemon::Daemon;
 pub(crate) use netns::Netns;
 pub use netns::output_of;
+pub(crate) use programs::own_binary;
 pub use programs::{agent_binary, tool};
 pub(crate) use sandbox::Sandbox;
 pub use sandbox::{lab_path, write_file};

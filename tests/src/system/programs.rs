@@ -1,13 +1,12 @@
 //! Where the programs that the lab runs are found.
 
 use std::env;
-use std::path::{self, Path, PathBuf};
+use std::path::{self, PathBuf};
 
-/// The agent under test: `$LAB_AGENT`, or else the workspace's release build.
+/// The agent under test: `$LAB_AGENT`, or else the one that was built with this program.
 pub fn agent_binary() -> PathBuf {
-    let release = || Path::new(env!("CARGO_MANIFEST_DIR")).join("../target/release/lb-agent");
-    let path = env::var_os("LAB_AGENT").map_or_else(release, PathBuf::from);
-    existing(path, "cargo build --release -p lb-agent")
+    let given = |path| existing(PathBuf::from(path), "unset LAB_AGENT");
+    env::var_os("LAB_AGENT").map_or_else(|| own_binary("lb-agent"), given)
 }
 
 /// A pinned program from the tool cache.
@@ -20,14 +19,14 @@ pub fn tool(name: &str) -> PathBuf {
     existing(cache.join("bin").join(name), "cargo xtask setup")
 }
 
-/// A binary of this package. Cargo puts those one folder above the test binaries.
-pub(super) fn own_binary(name: &str) -> PathBuf {
+/// A binary of this workspace. Cargo puts those one folder above the test binaries.
+pub(crate) fn own_binary(name: &str) -> PathBuf {
     let mut folder = env::current_exe().expect("find this executable");
     folder.pop();
     if folder.ends_with("deps") {
         folder.pop();
     }
-    existing(folder.join(name), "cargo build -p lb-tests")
+    existing(folder.join(name), "cargo xtask test")
 }
 
 fn existing(path: PathBuf, cure: &str) -> PathBuf {

@@ -6,10 +6,11 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::thread;
 use std::time::Duration;
 
-use socket2::{Domain, SockAddr, SockAddrStorage, Socket};
+use socket2::{SockAddr, SockAddrStorage, Socket};
 
 use super::{LARGEST_DATAGRAM, Protocol, QUESTION};
-use crate::Host;
+use crate::guest::patience;
+use crate::{Family, Host};
 
 /// Long enough for one retransmitted SYN.
 const DEFAULT_TIMEOUT: Duration = Duration::from_millis(2500);
@@ -60,16 +61,19 @@ impl Host {
 
     /// Prepares a connection.
     pub fn dial(&self, protocol: Protocol, to: SocketAddr) -> Dial<'_> {
-        let any = if to.is_ipv4() {
-            Ipv4Addr::UNSPECIFIED.into()
-        } else {
-            IpAddr::from(Ipv6Addr::UNSPECIFIED)
+        let any = match (protocol, to.is_ipv4()) {
+            // An SCTP socket that is not bound offers its peer all the host's addresses.
+            (Protocol::Sctp, true) => self.address(Family::V4),
+            (Protocol::Sctp, false) => self.address(Family::V6),
+            (_, true) => Ipv4Addr::UNSPECIFIED.into(),
+            (_, false) => Ipv6Addr::UNSPECIFIED.into(),
         };
         Dial {
             host: self,
             protocol,
             from: (any, 0).into(),
             to,
+            device: None,
             timeout: DEFAULT_TIMEOUT,
         }
     }
@@ -82,6 +86,7 @@ pub struct Dial<'a> {
     protocol: Protocol,
     from: SocketAddr,
     to: SocketAddr,
+    device: Option<&'static str>,
     timeout: Duration,
 }
 
@@ -96,6 +101,14 @@ impl Dial<'_> {
     pub fn source_address(mut self, address: IpAddr) -> Self {
         self.from.set_ip(address);
         self
+    }
+
+    /// Binds the socket to a device.
+    pub fn device(self, name: &'static str) -> Self {
+        Self {
+            device: Some(name),
+            ..self
+        }
     }
 
     /// Bounds the handshake, and each later read and write.
@@ -114,9 +127,13 @@ impl Dial<'_> {
             protocol,
             from,
             to,
+            device,
             timeout,
         } = self;
-        let socket = host.socket(Domain::for_address(to), protocol.socket_type(), None)?;
+        let (socket, timeout) = (protocol.socket(host, to)?, patience(timeout));
+        if device.is_some() {
+            socket.bind_device(device.map(str::as_bytes))?;
+        }
         if from.port() != 0 || !from.ip().is_unspecified() {
             socket.set_reuse_address(from.port() != 0)?;
             socket.bind(&from.into())?;
@@ -157,7 +174,7 @@ impl Connection {
         File::open("/dev/urandom")?.read_exact(&mut sent)?;
         let received = match self.protocol {
             Protocol::Udp => self.send(&sent).and_then(|()| self.receive())?,
-            Protocol::Tcp => thread::scope(|scope| {
+            Protocol::Tcp | Protocol::Sctp => thread::scope(|scope| {
                 scope.spawn(|| self.send(&sent));
                 let mut received = vec![0; length];
                 (&self.socket).read_exact(&mut received).map(|()| received)

@@ -12,6 +12,12 @@ mod poller;
 mod rate;
 mod server;
 
+use std::io;
+use std::net::SocketAddr;
+
+use socket2::{Domain, Socket, Type};
+
+use crate::Host;
 pub use client::{Answer, Connection, Dial, Failure, Outcome};
 pub use habit::{Habit, HabitServer};
 pub use http::Response;
@@ -28,6 +34,8 @@ const LARGEST_DATAGRAM: usize = 65_535;
 pub enum Protocol {
     Tcp,
     Udp,
+    /// Only a [`Guest`](crate::Guest) is sure to have it.
+    Sctp,
 }
 
 impl Protocol {
@@ -38,13 +46,21 @@ impl Protocol {
         match self {
             Self::Tcp => "TCP",
             Self::Udp => "UDP",
+            Self::Sctp => "SCTP",
         }
     }
 
-    fn socket_type(self) -> socket2::Type {
+    /// A socket for talking to, or listening on, `address`.
+    fn socket(self, host: &Host, address: SocketAddr) -> io::Result<Socket> {
+        let (kind, protocol) = self.socket_arguments();
+        host.socket(Domain::for_address(address), kind, protocol)
+    }
+
+    fn socket_arguments(self) -> (Type, Option<socket2::Protocol>) {
         match self {
-            Self::Tcp => socket2::Type::STREAM,
-            Self::Udp => socket2::Type::DGRAM,
+            Self::Tcp => (Type::STREAM, None),
+            Self::Udp => (Type::DGRAM, None),
+            Self::Sctp => (Type::STREAM, Some(socket2::Protocol::SCTP)),
         }
     }
 }

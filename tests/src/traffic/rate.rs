@@ -9,7 +9,7 @@ use std::net::{IpAddr, SocketAddr, TcpListener, UdpSocket};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, Socket};
 
 use super::Protocol;
 use crate::Host;
@@ -74,18 +74,15 @@ impl Rate<'_> {
     fn listen(self) -> io::Result<Server> {
         let address = self.server.addresses().both()[usize::from(self.frontend.is_ipv6())];
         let address = SocketAddr::new(address, self.server_port);
-        let socket = (self.server).socket(Domain::for_address(address), self.kind(), None)?;
+        let socket = self.protocol.socket(self.server, address)?;
+        socket.set_nonblocking(true)?;
         socket.bind(&address.into())?;
         Ok(match self.protocol {
-            Protocol::Tcp => socket
+            Protocol::Tcp | Protocol::Sctp => socket
                 .listen(libc::SOMAXCONN)
                 .map(|()| Server::Tcp(socket.into()))?,
             Protocol::Udp => Server::Udp(socket.into(), VecDeque::new()),
         })
-    }
-
-    fn kind(self) -> Type {
-        self.protocol.socket_type().nonblocking()
     }
 
     fn drive(self, server: &mut Server) -> Tally {
@@ -120,7 +117,9 @@ impl Rate<'_> {
     }
 
     fn open(self, number: u32) -> io::Result<Socket> {
-        let socket = Socket::new(Domain::for_address(self.frontend), self.kind(), None)?;
+        let (kind, protocol) = self.protocol.socket_arguments();
+        let domain = Domain::for_address(self.frontend);
+        let socket = Socket::new(domain, kind.nonblocking(), protocol)?;
         socket.set_reuse_address(true)?;
         socket.bind(&nth_source(self.sources, number).into())?;
         match socket.connect(&self.frontend.into()) {

@@ -7,11 +7,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::thread;
 
-use socket2::{Domain, SockRef, Socket};
+use socket2::{SockRef, Socket};
 
 use super::poller::Stop;
 use super::{LARGEST_DATAGRAM, Poller, Protocol, QUESTION};
-use crate::{Family, Host};
+use crate::{Addresses, Family, Host};
 
 const BACKLOG: i32 = 1024;
 
@@ -37,28 +37,50 @@ impl Host {
 
     /// Serves some protocols on a port, under another name.
     pub fn serve_as(&self, name: &str, protocols: &[Protocol], port: u16) -> Server {
-        Server::start(self, name, protocols, port, true)
+        Server::start(self, name, protocols, self.addresses(), port, true)
+    }
+
+    /// Serves TCP and UDP on further addresses of the host.
+    pub fn serve_at(&self, name: &str, addresses: Addresses, port: u16) -> Server {
+        Server::start(self, name, &Protocol::BOTH, addresses, port, true)
     }
 
     /// Counts datagrams on a port and never replies, like statsd.
     pub fn serve_silently(&self, port: u16) -> Server {
-        Server::start(self, self.name(), &[Protocol::Udp], port, false)
+        Server::start(
+            self,
+            self.name(),
+            &[Protocol::Udp],
+            self.addresses(),
+            port,
+            false,
+        )
     }
 }
 
 impl Server {
-    fn start(host: &Host, name: &str, protocols: &[Protocol], port: u16, replies: bool) -> Self {
+    fn start(
+        host: &Host,
+        name: &str,
+        protocols: &[Protocol],
+        addresses: Addresses,
+        port: u16,
+        replies: bool,
+    ) -> Self {
         let sockets = |protocol| {
             let families = Family::BOTH
                 .into_iter()
                 .filter(move |_| protocols.contains(&protocol));
             families.map(move |family| {
-                let address = host.port(family, port);
+                let address = (addresses.of(family), port).into();
                 bind(host, protocol, address)
                     .unwrap_or_else(|error| panic!("{name} cannot serve {address}: {error}"))
             })
         };
-        let listeners: Vec<_> = sockets(Protocol::Tcp).map(TcpListener::from).collect();
+        let listeners: Vec<_> = sockets(Protocol::Tcp)
+            .chain(sockets(Protocol::Sctp))
+            .map(TcpListener::from)
+            .collect();
         let udp: Vec<_> = sockets(Protocol::Udp).map(UdpSocket::from).collect();
 
         let state = Arc::new(State {
@@ -94,11 +116,11 @@ impl Server {
 }
 
 pub(super) fn bind(host: &Host, protocol: Protocol, address: SocketAddr) -> io::Result<Socket> {
-    let socket = host.socket(Domain::for_address(address), protocol.socket_type(), None)?;
+    let socket = protocol.socket(host, address)?;
     socket.set_reuse_address(true)?;
     socket.set_nonblocking(true)?;
     socket.bind(&address.into())?;
-    if protocol == Protocol::Tcp {
+    if protocol != Protocol::Udp {
         socket.listen(BACKLOG)?;
     }
     Ok(socket)
@@ -158,7 +180,8 @@ impl State {
 }
 
 fn converse(mut stream: &TcpStream, greeting: &str) -> io::Result<()> {
-    stream.set_nodelay(true)?;
+    // SCTP has no such option.
+    let _ = stream.set_nodelay(true);
     let mut reader = BufReader::new(stream);
     loop {
         let received = reader.fill_buf()?;

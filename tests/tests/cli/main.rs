@@ -1,5 +1,6 @@
 //! `lb-agent` as a command: what it reads, what it prints, and whether the manual agrees.
 
+mod doctor;
 mod manifests;
 mod manual;
 mod plan;

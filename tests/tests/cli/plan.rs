@@ -45,10 +45,7 @@ fn the_json_keeps_its_fields() {
         "inside": {"backends": ["10.244.2.6:9090"], "action": "forward", "failOpen": false},
     });
     assert_eq!(balancer, Some(&expected));
-    assert_eq!(
-        plan["unsupported"],
-        json!([{"service": "shop/web", "port": 3868, "protocol": "SCTP"}])
-    );
+    assert_eq!(plan["unsupported"], json!([]));
     assert_eq!(plan["conflicts"][0]["loser"], "default/logs");
     assert_eq!(plan["healthChecks"][0]["localEndpointsV4"], 0);
 }

@@ -20,7 +20,7 @@ fn json(node: &Node, args: &[&str]) -> Value {
 }
 
 /// Two nodes, a client on the first and a backend of `web` on the second.
-fn shop(proxy: Proxy) -> (Lab, [lb_tests::Pod; 2], Service) {
+pub fn shop(proxy: Proxy) -> (Lab, [lb_tests::Pod; 2], Service) {
     let lab = Lab::builder()
         .nodes(2)
         .source(Source::Files)
@@ -192,99 +192,5 @@ fn traffic_is_counted_by_service_on_request() {
     assert!(
         (50.0..=51.0).contains(&packets) && (5000.0..5100.0).contains(&bytes),
         "{packets} {bytes}"
-    );
-}
-
-/// The checks that did not pass, as `check: finding`.
-fn complaints(node: &Node) -> Vec<String> {
-    let mut command = node.command(agent_binary());
-    command
-        .args(["doctor", "-o=json", "--cgroup-root"])
-        .arg(node.cgroup_root());
-    command
-        .arg("--bpffs")
-        .arg(node.agent().bpffs())
-        .arg("--state-dir")
-        .arg(node.agent().state_dir());
-    let output = command.output().unwrap();
-    let findings: Vec<Value> = serde_json::from_slice(&output.stdout).unwrap();
-    assert_eq!(
-        output.status.success(),
-        findings
-            .iter()
-            .all(|finding| finding["severity"] != "error")
-    );
-    let complaints = findings
-        .iter()
-        .filter(|finding| finding["severity"] != "ok");
-    complaints
-        .inspect(|finding| assert!(finding["cure"].is_string(), "{finding}"))
-        .map(|finding| {
-            format!(
-                "{}: {}",
-                finding["check"].as_str().unwrap(),
-                finding["finding"].as_str().unwrap()
-            )
-        })
-        .collect()
-}
-
-#[test]
-fn doctor_finds_what_is_wrong_and_nothing_else() {
-    let (lab, ..) = shop(Proxy::holdfast());
-    let node = lab.node(0);
-    assert_eq!(complaints(node), Vec::<String>::new());
-
-    node.sysctl("bridge/bridge-nf-call-iptables", "0");
-    node.nft(
-        "table inet host {
-            chain by_port { tcp dport 30080 drop; }
-            chain by_range { udp dport 30000-32767 accept; }
-            chain by_status { ct status dnat accept; }
-            chain harmless { tcp dport 22 accept; tcp sport 30080 accept; ct status snat accept; }
-        }",
-    );
-    node.run("iptables-nft -A INPUT -p tcp --dport 30081 -j ACCEPT");
-    node.run("iptables-nft -A FORWARD -m conntrack --ctstate DNAT -j ACCEPT");
-    node.run("iptables-nft -A OUTPUT -m conntrack --ctstate ESTABLISHED,SNAT -j ACCEPT");
-    // Without its pin, the agent's own hook is a stranger's.
-    node.proxy().pause();
-    std::fs::remove_file(node.agent().bpffs().join("link_connect4")).unwrap();
-
-    let found = complaints(node);
-    let expected = [
-        "sysctls: net.bridge.bridge-nf-call-iptables is off",
-        "other proxies: another eBPF program",
-        "firewall: the chain FORWARD of table filter matches DNAT",
-        "firewall: the chain by_status of table host matches DNAT",
-        "firewall: the chain INPUT of table filter matches a NodePort",
-        "firewall: the chain by_port of table host matches a NodePort",
-        "firewall: the chain by_range of table host matches a NodePort",
-    ];
-    assert!(
-        found.len() == expected.len()
-            && found
-                .iter()
-                .zip(expected)
-                .all(|(found, start)| found.starts_with(start)),
-        "{found:#?}"
-    );
-}
-
-#[test]
-fn doctor_finds_kube_proxy_and_then_its_rules() {
-    let lab = Lab::builder().nodes(1).proxy(Proxy::Nftables).start();
-    let node = lab.node(0);
-    eventually("its rules exist", SETTLE, || {
-        node.run("nft list ruleset").contains("vmap @service-ips")
-    });
-    assert_eq!(
-        complaints(node),
-        ["kube-proxy: kube-proxy is running, in nftables mode"]
-    );
-    node.proxy().stop();
-    assert_eq!(
-        complaints(node),
-        ["kube-proxy: kube-proxy has left its rules behind"]
     );
 }

@@ -7,7 +7,9 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use lb_tests::{Addresses, Connection, Dial, Failure, Family, Host, Node, Protocol, Service};
+use lb_tests::{
+    Addresses, Connection, Dial, Failure, Family, Host, Node, Protocol, SETTLE, Service, eventually,
+};
 
 use crate::world::{PORT, World};
 
@@ -56,7 +58,7 @@ pub struct Call<'a> {
 #[derive(Clone, Copy)]
 pub struct Path<'a> {
     world: &'a World,
-    client: &'a Host,
+    pub client: &'a Host,
     source: Option<Addresses>,
     pub to: SocketAddr,
     pub protocol: Protocol,
@@ -159,6 +161,18 @@ impl<'a> Call<'a> {
         Sightings(sightings)
     }
 
+    /// Waits until `server` answers, after a change that [`World::settle`] knows nothing of.
+    #[track_caller]
+    pub fn comes_to_reach(&self, server: &str) {
+        for path in self.paths() {
+            eventually(&format!("{path} reaches {server}"), SETTLE, || {
+                let outcome = path.dial().timeout(SILENCE).ask();
+                let is_it = outcome.as_ref().is_ok_and(|answer| answer.server == server);
+                is_it.then_some(()).ok_or(outcome)
+            });
+        }
+    }
+
     #[track_caller]
     pub fn is_refused(&self) {
         self.fails_with(&Failure::Refused);
@@ -221,7 +235,7 @@ impl<'a> Path<'a> {
             dial = dial.source_address(source.of(self.family));
         }
         match self.protocol {
-            Protocol::Tcp => dial,
+            Protocol::Tcp | Protocol::Sctp => dial,
             Protocol::Udp => dial.source_port(self.world.fresh_port()),
         }
     }
@@ -313,6 +327,13 @@ impl Sightings<'_> {
                 .unwrap_or(path.client.addresses())
                 .of(path.family);
             assert!(seen.ip() == own, "{path} was seen as {seen}, not as itself");
+        }
+    }
+
+    #[track_caller]
+    pub fn seen_as(&self, addresses: Addresses) {
+        for (path, seen) in &self.0 {
+            assert_eq!(seen.ip(), addresses.of(path.family), "{path}");
         }
     }
 

@@ -1,18 +1,24 @@
 //! The same random changes in two clusters, one for each proxy, must lead to the same traffic.
+//!
+//! The seed chooses the objects, the shape of the nodes, what is added to the node under test and
+//! when, and how each client sets up its socket.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::thread;
 use std::time::Duration;
 
 use fastrand::Rng;
-use lb_tests::{Addresses, Endpoint, Failure, Family, Lab, Object, Protocol, Proxy, Service};
+use lb_tests::{
+    Addresses, Endpoint, Failure, Family, Host, Lab, Object, Protocol, Proxy, Service, Shape, Xdp,
+};
 use serde_json::json;
 
-use crate::call::{Path, cluster_ip, node_port, virtual_ip};
+use crate::call::{Call, Path, cluster_ip, node_port, virtual_ip};
+use crate::habits::Habit;
+use crate::quirks::Quirk;
 use crate::world::World;
 
 const SERVICES: usize = 6;
-const ROUNDS: usize = 6;
 const CHANGES_PER_ROUND: usize = 24;
 /// A fair choice among four backends misses one about once in 25 million times.
 const REQUESTS: usize = 64;
@@ -62,27 +68,48 @@ fn both_proxies_reach_the_same_backends_after_random_changes() {
 }
 
 fn play(proxy: Proxy, mut random: Rng) -> Vec<Round> {
-    let w = World::start(Lab::builder().proxy(proxy));
+    let shape = [Shape::Bridge, Shape::Routed, Shape::Vxlan, Shape::Tunnel][random.usize(..4)];
+    let xdp = [Xdp::Off, Xdp::Native, Xdp::Generic][random.usize(..3)];
+    let (offload, mut quirks) = (random.bool(), Quirk::ALL);
+    random.shuffle(&mut quirks);
+    println!("{shape:?}, XDP {xdp:?}, offload {offload}, {quirks:?}");
+    let w = &World::start(
+        Lab::builder()
+            .proxy(proxy)
+            .shape(shape)
+            .xdp(xdp)
+            .offload(offload),
+    );
+    let mut pod = w.client.clone();
     let mut subjects: Vec<_> = (0..SERVICES)
-        .map(|_| Subject::new(&w, &mut random))
+        .map(|_| Subject::new(w, &mut random))
         .collect();
-    let round = |_| {
-        for _ in 0..CHANGES_PER_ROUND {
-            subjects[random.usize(..SERVICES)].change(&w, &mut random);
+    let round = |quirk: Quirk| {
+        let moment = random.usize(..CHANGES_PER_ROUND);
+        for change in 0..CHANGES_PER_ROUND {
+            if change == moment {
+                quirk.apply(w, &mut pod);
+            }
+            subjects[random.usize(..SERVICES)].change(w, &mut random);
         }
         w.settle();
         let paths: Vec<_> = subjects
             .iter()
-            .flat_map(|subject| subject.paths(&w, &mut random))
+            .flat_map(|subject| subject.paths(w, &pod, &mut random))
             .collect();
         let outcomes = thread::scope(|scope| {
             let probes: Vec<_> = paths
                 .iter()
-                .map(|&path| (path, scope.spawn(move || observe(path))))
+                .map(|&(path, habit)| {
+                    (
+                        format!("{path}, {habit:?}"),
+                        scope.spawn(move || observe(w, path, habit)),
+                    )
+                })
                 .collect();
             probes
                 .into_iter()
-                .map(|(path, probe)| (path.to_string(), probe.join().unwrap()))
+                .map(|(path, probe)| (path, probe.join().unwrap()))
                 .collect()
         });
         Round {
@@ -93,13 +120,13 @@ fn play(proxy: Proxy, mut random: Rng) -> Vec<Round> {
                 .collect(),
         }
     };
-    (0..ROUNDS).map(round).collect()
+    quirks.map(round).into()
 }
 
-fn observe(path: Path) -> Outcomes {
+fn observe(w: &World, path: Path, habit: Habit) -> Outcomes {
     let mut outcomes = Outcomes::new();
     for _ in 0..REQUESTS {
-        outcomes.insert(match path.dial().timeout(PATIENCE).ask() {
+        outcomes.insert(match habit.dial(w, path).timeout(PATIENCE).ask() {
             Ok(answer) => Ok(answer.server),
             // A marked difference: how the node itself learns of a drop.
             Err(failure) => Err(match path.blur(failure) {
@@ -187,24 +214,22 @@ impl Subject {
         }
     }
 
-    /// Each kind of client to each kind of frontend, in a random protocol and family.
-    fn paths<'a>(&self, w: &'a World, random: &mut Rng) -> Vec<Path<'a>> {
+    /// Each kind of client to each kind of frontend, in a random protocol, family and habit.
+    fn paths<'a>(&self, w: &'a World, pod: &'a Host, random: &mut Rng) -> Vec<(Path<'a>, Habit)> {
         let targets = [
             cluster_ip(&self.base),
             node_port(w.here(), &self.base),
             virtual_ip(self.virtual_ips),
         ];
-        let calls = w
-            .clients()
+        let calls = [pod, w.here(), w.outside()]
             .into_iter()
             .flat_map(|client| targets.map(|target| w.call(client, target)));
-        calls
-            .flat_map(|call| {
-                call.over(Protocol::BOTH[random.usize(..2)])
-                    .only(Family::BOTH[random.usize(..2)])
-                    .paths()
-            })
-            .collect()
+        let choose = |call: Call<'a>| {
+            let call = call.over(Protocol::BOTH[random.usize(..2)]);
+            let path = call.only(Family::BOTH[random.usize(..2)]).paths()[0];
+            (path, Habit::ALL[random.usize(..Habit::ALL.len())])
+        };
+        calls.map(choose).collect()
     }
 }
 

@@ -7,7 +7,10 @@ mod call;
 mod churn;
 mod conflicts;
 mod differential;
+mod habits;
+mod quirks;
 mod rows;
+mod settings;
 mod table;
 mod takeover;
 mod world;
@@ -25,10 +28,10 @@ fn seed() -> u64 {
 }
 
 macro_rules! tables {
-    ($($name:ident: $lab:expr,)*) => {$(
+    ($rows:expr; $($name:ident: $lab:expr,)*) => {$(
         #[test]
         fn $name() {
-            table::run($lab);
+            table::run($lab, $rows);
         }
     )*};
 }
@@ -43,6 +46,7 @@ fn holdfast(shape: Shape, xdp: Xdp) -> lb_tests::Builder {
 
 // For Holdfast, each shape is run with and without XDP, and with and without checksum offload.
 tables! {
+    rows::ALL;
     kube_proxy_on_bridge: kube_proxy(Bridge),
     kube_proxy_on_tunnel: kube_proxy(Tunnel).offload(false),
 
@@ -57,4 +61,11 @@ tables! {
 
     mixed_with_clients_on_holdfast: kube_proxy(Bridge).offload(false).proxy_on(HERE, Proxy::holdfast()),
     mixed_with_clients_on_kube_proxy: holdfast(Vxlan, Xdp::Off).proxy_on(HERE, Proxy::Nftables),
+}
+
+tables! {
+    rows::UNTIDY;
+    kube_proxy_on_untidy_nodes: kube_proxy(Routed),
+    holdfast_on_untidy_nodes: holdfast(Routed, Xdp::Off),
+    holdfast_on_untidy_nodes_with_xdp: holdfast(Routed, Xdp::Native).offload(false),
 }

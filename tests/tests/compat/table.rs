@@ -6,7 +6,6 @@ use std::{env, thread};
 
 use lb_tests::Builder;
 
-use crate::rows;
 use crate::world::World;
 
 /// One behaviour. It makes its own Services, so it depends on no other row.
@@ -78,9 +77,9 @@ impl Row {
 }
 
 /// Runs every row, and then fails with a list of those that failed.
-pub fn run(builder: Builder) {
+pub fn run(builder: Builder, table: &[&[Row]]) {
     let filter = env::var("LAB_ROWS").unwrap_or_default();
-    let rows = rows::ALL
+    let rows = table
         .iter()
         .copied()
         .flatten()

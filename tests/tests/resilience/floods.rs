@@ -70,7 +70,7 @@ fn flood(w: &World, victim: &Service, family: Family, protocol: Protocol) {
         };
         let (port, mut packet) = (20_000 + number, Vec::new());
         match protocol {
-            Protocol::Tcp => ip
+            Protocol::Tcp | Protocol::Sctp => ip
                 .tcp(port, to.port(), number.into(), u16::MAX)
                 .syn()
                 .write(&mut packet, &[]),

@@ -13,7 +13,10 @@ use aya_obj::generated::{
 };
 use rtnetlink::Handle;
 
-use super::{InterfaceStatus, TcStatus, XdpStatus, clsact, roles::Device};
+use super::{
+    InterfaceStatus, TcStatus, XdpStatus, bandwidth, clsact,
+    roles::{Device, Framing},
+};
 use crate::{
     datapath::{
         Repairs,
@@ -28,6 +31,8 @@ use crate::{
 
 /// Between attempts on a device that refused.
 const RETRY_GAP: Duration = Duration::from_secs(5);
+/// How long a new pod's link is left to the CNI, where that may add an ingress qdisc.
+const CNI_GRACE: Duration = Duration::from_secs(2);
 
 pub struct Attacher {
     ebpf: Ebpf,
@@ -35,7 +40,9 @@ pub struct Attacher {
     netlink: Handle,
     prefers_tcx: bool,
     attached: BTreeMap<u32, Attachment>,
-    /// Devices on which something has deleted a filter or a qdisc.
+    /// Devices that are left to the CNI for now, and since when.
+    waiting: BTreeMap<u32, (Device, Instant)>,
+    /// Devices on which something has changed a filter or a qdisc.
     suspects: BTreeSet<u32>,
 }
 
@@ -50,10 +57,10 @@ struct Attachment {
 
 /// Egress first: it must be ready for the replies before ingress opens a flow.
 fn tc_programs(device: &Device) -> [&'static str; 2] {
-    if device.is_ethernet {
-        ["lb_egress", "lb_ingress"]
-    } else {
-        ["lb_egress_l3", "lb_ingress_l3"]
+    match device.framing {
+        Framing::Ethernet => ["lb_egress", "lb_ingress"],
+        Framing::UnderMacvlan => ["lb_egress_mv", "lb_ingress_mv"],
+        Framing::None => ["lb_egress_l3", "lb_ingress_l3"],
     }
 }
 
@@ -77,6 +84,7 @@ impl Attacher {
             netlink,
             prefers_tcx,
             attached: BTreeMap::new(),
+            waiting: BTreeMap::new(),
             suspects: BTreeSet::new(),
         })
     }
@@ -119,6 +127,7 @@ impl Attacher {
     }
 
     pub async fn apply(&mut self, devices: &BTreeMap<u32, Device>) {
+        self.waiting.retain(|index, _| devices.contains_key(index));
         let gone: Vec<_> = self
             .attached
             .extract_if(.., |index, _| !devices.contains_key(index))
@@ -156,9 +165,12 @@ impl Attacher {
             Some(old) => old.uses_tcx,
             None => self.chooses_tcx(index).await,
         };
+        if old.is_none() && !uses_tcx && self.leaves_to_cni(index, &device).await {
+            return;
+        }
         let (tc, xdp) = match old {
             Some(old) => (
-                old.tc.ok(),
+                old.tc.ok().filter(|_| old.device.framing == device.framing),
                 old.xdp.ok().filter(|_| old.device.xdp == device.xdp),
             ),
             None => (None, None),
@@ -189,6 +201,18 @@ impl Attacher {
             ),
         }
         self.attached.insert(index, attachment);
+    }
+
+    async fn leaves_to_cni(&mut self, index: u32, device: &Device) -> bool {
+        let since = (self.waiting.remove(&index)).map_or_else(Instant::now, |(_, since)| since);
+        let waits = device.may_get_shaped
+            && since.elapsed() < CNI_GRACE
+            && !clsact::is_marked(index, &self.pins)
+            && bandwidth::shaper(index, &self.netlink).await.is_none();
+        if waits {
+            self.waiting.insert(index, (device.clone(), since));
+        }
+        waits
     }
 
     async fn attach_tc(
@@ -312,7 +336,9 @@ impl Attacher {
 
     pub async fn audit(&mut self) -> Repairs {
         let mut repairs = Repairs::default();
-        let mut broken = Vec::new();
+        let waiting = self.waiting.iter();
+        let mut broken =
+            Vec::from_iter(waiting.map(|(&index, (device, _))| (index, device.clone())));
         let suspects = std::mem::take(&mut self.suspects);
         for (&index, attachment) in &mut self.attached {
             let [egress, ingress] = tc_programs(&attachment.device);
@@ -329,9 +355,9 @@ impl Attacher {
             let uses_clsact = !attachment.uses_tcx && attachment.tc.is_ok();
             let lost_filter = uses_clsact
                 && suspects.contains(&index)
-                && !clsact::is_intact(index, &self.netlink).await;
+                && !clsact::is_first(index, &self.netlink).await;
             if lost_filter || (uses_clsact && !clsact::is_marked(index, &self.pins)) {
-                attachment.tc = Err("its filters were removed".to_owned());
+                attachment.tc = Err("its filters were removed or overtaken".to_owned());
                 repairs = repairs
                     + Repairs {
                         links: lost_filter.into(),

@@ -3,7 +3,7 @@
 //! Filters outlive the agent by themselves but cannot be pinned, so marks among the pins say which
 //! devices have ours, and whose qdisc we added.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use aya::{
     Ebpf,
     programs::{
@@ -18,7 +18,7 @@ use futures_util::TryStreamExt;
 use nix::net::if_::if_indextoname;
 use rtnetlink::{Handle, packet_route::tc};
 
-use super::topology;
+use super::{bandwidth, topology};
 use crate::datapath::pins::Pins;
 
 /// Ahead of any filter that was added without a priority.
@@ -44,16 +44,20 @@ pub async fn attach(
 ) -> Result<()> {
     let device = if_indextoname(index)?.into_string()?;
     // It would take the filters of both sides, and run them all on ingress.
-    ensure!(
-        !has_ingress_qdisc(index, netlink).await?,
-        "it has an ingress qdisc, as the bandwidth plugin adds, which rules out clsact; TCX in Linux 6.6 works beside it"
-    );
+    if bandwidth::has_ingress_qdisc(index, netlink).await? {
+        bandwidth::move_to_clsact(index, &device, netlink).await?;
+    }
     pins.mark(&format!("{FILTERS_MARK}{index}"))?;
     // It fails if there is one already.
     if qdisc_add_clsact(&device).is_ok() {
         pins.mark(&format!("{QDISC_MARK}{index}"))?;
     }
-    for (side, name) in SIDES.into_iter().zip(programs) {
+    let present = filters(index, netlink).await.unwrap_or_default();
+    for ((side, name), present) in SIDES.into_iter().zip(programs).zip(present) {
+        // Within one priority, the filter that was added last runs first.
+        if present.iter().any(is_ours) && !is_led_by_ours(&present) {
+            filter(&device, side)?.detach()?;
+        }
         let program: &mut SchedClassifier = ebpf
             .program_mut(name)
             .with_context(|| format!("there is no program {name}"))?
@@ -76,14 +80,6 @@ pub async fn attach(
     Ok(())
 }
 
-async fn has_ingress_qdisc(index: u32, netlink: &Handle) -> Result<bool> {
-    let qdiscs: Vec<_> = netlink.qdisc().get().execute().try_collect().await?;
-    let ingress = tc::TcAttribute::Kind("ingress".to_owned());
-    Ok(qdiscs
-        .iter()
-        .any(|qdisc| qdisc.header.index as u32 == index && qdisc.attributes.contains(&ingress)))
-}
-
 fn filter(device: &str, side: TcAttachType) -> std::io::Result<SchedClassifierLink> {
     SchedClassifierLink::attached(device, side, PRIORITY, TcHandle::new(0, HANDLE), None)
 }
@@ -97,11 +93,36 @@ async fn filters(index: u32, netlink: &Handle) -> Result<[Vec<tc::TcMessage>; 2]
     ])
 }
 
+fn is_ours(filter: &tc::TcMessage) -> bool {
+    u32::from(filter.header.handle) == u32::from(HANDLE)
+}
+
+/// Each priority is listed too, as a message with no handle.
+fn is_filter(message: &&tc::TcMessage) -> bool {
+    u32::from(message.header.handle) != 0
+}
+
+fn is_led_by_ours(filters: &[tc::TcMessage]) -> bool {
+    filters.iter().find(is_filter).is_some_and(is_ours)
+}
+
 pub async fn is_intact(index: u32, netlink: &Handle) -> bool {
-    let is_ours = |filter: &tc::TcMessage| u32::from(filter.header.handle) == u32::from(HANDLE);
     filters(index, netlink)
         .await
         .is_ok_and(|sides| sides.iter().all(|filters| filters.iter().any(is_ours)))
+}
+
+/// Whether our filters are there, and no other could keep a packet from them.
+pub async fn is_first(index: u32, netlink: &Handle) -> bool {
+    let sides = filters(index, netlink).await;
+    sides.is_ok_and(|sides| sides.iter().all(|filters| is_led_by_ours(filters)))
+}
+
+pub async fn has_other_programs(index: u32, netlink: &Handle) -> bool {
+    let sides = filters(index, netlink).await.unwrap_or_default();
+    let bpf = tc::TcAttribute::Kind("bpf".to_owned());
+    let mut all = sides.iter().flatten().filter(is_filter);
+    all.any(|filter| filter.attributes.contains(&bpf) && !is_ours(filter))
 }
 
 /// Removes our filters, and the qdisc if we added it and nobody else has come to use it.

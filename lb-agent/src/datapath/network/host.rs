@@ -11,10 +11,10 @@ use super::{
     attach::Attacher,
     host_link::{self, HOOKED_END, ROUTED_END},
     host_routes::{HostRoutes, Path},
-    kube_proxy,
+    ipsec, kube_proxy,
     roles::Plan,
     sysctls,
-    topology::Topology,
+    topology::{IPVS_LINK, Topology},
 };
 use crate::datapath::flows::SharedReport;
 
@@ -37,6 +37,8 @@ pub struct Host {
     netlink: Handle,
     is_enabled: bool,
     has_kube_proxy: bool,
+    /// The link's packets would bypass it.
+    has_ipsec: bool,
     next_review: Instant,
     reason: Option<&'static str>,
     error: Option<String>,
@@ -50,6 +52,7 @@ impl Host {
             netlink,
             is_enabled,
             has_kube_proxy: is_enabled && kube_proxy::may_have_rules(),
+            has_ipsec: is_enabled && ipsec::has_policies(),
             next_review: Instant::now() + REVIEW_GAP,
             reason: None,
             error: None,
@@ -69,7 +72,8 @@ impl Host {
 
     /// Brings the link in line with the node's other devices, and the routes' path with the link.
     pub async fn apply(&mut self, topology: &Topology, plan: &Plan, attacher: &Attacher) {
-        let is_wanted = self.is_enabled && !self.has_kube_proxy;
+        let has_kube_proxy = self.has_kube_proxy || topology.named(IPVS_LINK).is_some();
+        let is_wanted = self.is_enabled && !has_kube_proxy && !self.has_ipsec;
         let exists = topology.named(ROUTED_END).is_some();
         let result = if is_wanted || (exists && self.routes.has_routes()) {
             host_link::configure(&self.netlink, topology).await
@@ -86,7 +90,8 @@ impl Host {
         let mut path = Path::default();
         self.reason = Some(match link {
             _ if !self.is_enabled => "--node-packet-nat is off",
-            _ if self.has_kube_proxy => {
+            _ if self.has_ipsec => "the node has IPsec policies",
+            _ if has_kube_proxy => {
                 "kube-proxy's rules, or a NAT table of legacy iptables, are on the node"
             }
             None => "the host link is not ready",
@@ -122,6 +127,7 @@ impl Host {
         self.next_review =
             Instant::now() + REVIEW_GAP + REVIEW_GAP_PER_ENTRY * self.counts.1 as u32;
         self.has_kube_proxy = self.is_enabled && kube_proxy::may_have_rules();
+        self.has_ipsec = self.is_enabled && ipsec::has_policies();
         if self.error.take().is_some() {
             self.routes.suspect();
         }

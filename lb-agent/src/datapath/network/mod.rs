@@ -4,14 +4,19 @@
 //! a new pod must not wait for the agent to finish a large sync.
 
 mod attach;
+mod bandwidth;
 mod clsact;
+mod conntrack;
 mod host;
 mod host_link;
 mod host_routes;
+mod ipsec;
 mod kube_proxy;
+mod links;
 mod mirror;
 mod roles;
 mod status;
+mod subnets;
 mod sysctls;
 mod topology;
 
@@ -24,23 +29,26 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 use self::{
     attach::Attacher, host::Host, host_link::HOOKED_END, host_routes::HostRoutes, mirror::Mirror,
-    roles::Plan, topology::Watcher,
+    roles::Plan, subnets::Subnet, topology::Watcher,
 };
 pub use self::{
     attach::has_tcx,
     clsact::{detach_all, forget_filters},
+    conntrack::Conntrack,
     host::NodeSockets,
     host_link::remove_host_link,
+    links::Links,
     status::{InterfaceStatus, Network, TcStatus, XdpStatus},
 };
 use super::{
     Repairs,
     flows::SharedReport,
-    maps::Maps,
-    options::{Options, Switch},
+    maps::{Maps, table::Table},
+    options::{NodePortAddresses, Options, Switch},
     pins::Pins,
     state::Shared,
 };
+use crate::problem::Problem;
 
 const AUDIT_INTERVAL: Duration = Duration::from_millis(500);
 
@@ -67,6 +75,7 @@ pub async fn spawn(
         Mirror::new(maps.table(maps::ADDRESSES)),
         maps.table(maps::CLUSTER_IPS),
     );
+    let subnets = Mirror::new(Table::new(maps.get(maps::SUBNETS).clone()));
     let (status, network) = watch::channel(Network::default());
     let (started, has_started) = oneshot::channel();
     let runtime = tokio::runtime::Builder::new_current_thread()
@@ -86,6 +95,8 @@ pub async fn spawn(
                 attacher,
                 interfaces,
                 addresses,
+                subnets,
+                conntrack: inputs.options.conntrack.apply(),
                 inputs,
                 status,
                 plan: Plan::default(),
@@ -96,6 +107,7 @@ pub async fn spawn(
             task.attacher.sweep().await?;
             task.interfaces.audit()?;
             task.addresses.audit()?;
+            task.subnets.audit()?;
             anyhow::Ok(task)
         };
         match start.await {
@@ -128,6 +140,9 @@ struct Task {
     attacher: Attacher,
     interfaces: Mirror<u32, Interface>,
     addresses: Mirror<Address, u32>,
+    subnets: Mirror<Subnet, Address>,
+    /// What could not be set. `None` until conntrack is loaded.
+    conntrack: Option<Vec<Problem>>,
     host: Host,
     inputs: Inputs,
     status: watch::Sender<Network>,
@@ -228,7 +243,17 @@ impl Task {
         self.write_interfaces();
         let topology = self.watcher.topology();
         let host_ifindex = topology.named(HOOKED_END).map_or(0, |(index, _)| index);
-        (self.inputs.settings).edit(|settings| settings.host_ifindex = host_ifindex);
+        let subnets = subnets::sources(topology, &node_addresses);
+        let has_subnets = !subnets.is_empty();
+        let has_new_subnets = self.subnets.set(subnets);
+        self.inputs.settings.edit(|settings| {
+            settings.host_ifindex = host_ifindex;
+            settings.has_subnets = has_subnets.into();
+            settings.has_source_rules = topology.has_source_rules.into();
+        });
+        if has_new_subnets {
+            self.inputs.state.turn_route_epoch();
+        }
         self.attacher.apply(&self.plan.devices).await;
         self.host.apply(topology, &self.plan, &self.attacher).await;
         self.write_interfaces();
@@ -259,7 +284,10 @@ impl Task {
         }
         let mut entries = self.interfaces.audit()? + self.addresses.audit()?;
         if let Some(repaired) = self.host.review(&self.inputs.flows).await? {
-            entries += repaired;
+            entries += repaired + self.subnets.audit()?;
+            if !self.conntrack.as_ref().is_some_and(Vec::is_empty) {
+                self.conntrack = self.inputs.options.conntrack.apply();
+            }
             let topology = self.watcher.topology();
             self.host.apply(topology, &self.plan, &self.attacher).await;
         }
@@ -273,12 +301,40 @@ impl Task {
         Ok(())
     }
 
+    fn node_port_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        let addresses = self.plan.addresses.iter();
+        let open = addresses.filter(|(_, access)| **access == NodePorts::ANYONE);
+        open.map(|(address, _)| *address)
+    }
+
+    fn health_check_addresses(&self) -> Vec<IpAddr> {
+        let choices = self.inputs.options.nodeport_addresses.iter();
+        let wildcards: Vec<_> = (choices.filter_map(|choice| match choice {
+            NodePortAddresses::Within(range) if range.prefix_len() == 0 => Some(range.addr()),
+            _ => None,
+        }))
+        .collect();
+        let others = (self.node_port_addresses()).filter(|address| {
+            wildcards
+                .iter()
+                .all(|any| any.is_ipv6() != address.is_ipv6())
+        });
+        others.chain(wildcards.iter().copied()).collect()
+    }
+
+    /// Only the uplinks that have an address of the family can get its traffic.
+    fn lacks_forwarding(&self, is_v6: bool) -> bool {
+        let mut uplinks = (self.watcher.topology().addresses.iter())
+            .filter(|own| own.is_global && own.address.is_ipv6() == is_v6)
+            .filter_map(|own| self.plan.devices.get(&own.link))
+            .filter(|device| device.is_uplink())
+            .peekable();
+        // IPv6 has a setting for each device too, but that does not decide this.
+        let forwards = |name| sysctls::forwards(if is_v6 { "all" } else { name }, is_v6);
+        uplinks.peek().is_some() && !uplinks.any(|device| forwards(&device.name))
+    }
+
     fn publish(&self, repairs: Repairs) {
-        let open = self
-            .plan
-            .addresses
-            .iter()
-            .filter(|(_, access)| **access == NodePorts::ANYONE);
         let has_v6 = self
             .inputs
             .options
@@ -294,11 +350,17 @@ impl Task {
             .problems
             .iter()
             .cloned()
-            .chain(off.map(|sysctl| sysctl.problem()));
+            .chain(off.map(|sysctl| sysctl.problem()))
+            .chain(self.conntrack.iter().flatten().cloned());
+        let addresses = self.watcher.topology().addresses.iter();
+        let global = addresses.filter(|address| address.is_global);
         self.status.send_if_modified(|status| {
             let new = Network {
                 interfaces: self.attacher.status(),
-                node_port_addresses: open.map(|(address, _)| *address).collect(),
+                addresses: global.map(|address| address.address).collect(),
+                node_port_addresses: self.node_port_addresses().collect(),
+                health_check_addresses: self.health_check_addresses(),
+                lacks_forwarding: [false, true].map(|is_v6| self.lacks_forwarding(is_v6)),
                 node_sockets: self.host.status(),
                 problems: problems.collect(),
                 uplinks_restored: status.uplinks_restored,

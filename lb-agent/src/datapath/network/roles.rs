@@ -1,8 +1,9 @@
 //! Which devices get our programs, and what each is to them. No I/O.
 //!
 //! A packet must meet exactly one hooked device on its way in and one on its way out. So a bridge's
-//! ports are hooked and the bridge is not; a bond is and its members are not; and a macvlan leaves
-//! it to its lower device. A VLAN and its lower device both are, as the programs skip tagged frames.
+//! ports are hooked and the bridge is not; a bond is and its members are not; and an ipvlan leaves
+//! it to its lower device. A VLAN or a macvlan and its lower device both are, and the programs on
+//! the lower one skip the other's frames.
 
 use std::{collections::BTreeMap, net::IpAddr};
 
@@ -12,6 +13,7 @@ use lb_common::{Address, Interface, NodePorts, Role};
 use super::status::InterfaceRole;
 use super::{
     host_link::{HOOKED_END, ROUTED_END},
+    subnets,
     topology::{Link, LinkAddress, Topology},
 };
 use crate::datapath::options::{NodePortAddresses, Options, XdpMode};
@@ -50,9 +52,20 @@ pub struct Plan {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Device {
     pub name: String,
-    pub is_ethernet: bool,
+    pub framing: Framing,
+    /// The CNI may be about to add an ingress qdisc, which it cannot beside clsact.
+    pub may_get_shaped: bool,
     pub xdp: XdpMode,
     pub interface: Interface,
+}
+
+/// What decides which programs a device gets.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Framing {
+    Ethernet,
+    /// Ethernet that also carries the frames of one of the node's macvlans.
+    UnderMacvlan,
+    None,
 }
 
 impl Plan {
@@ -102,6 +115,11 @@ pub fn plan(
         primary,
         ..Plan::default()
     };
+    let macvlans = topology
+        .links
+        .values()
+        .filter(|link| node.is_own_macvlan(link));
+    let lowers: Vec<_> = macvlans.filter_map(|link| link.lower).collect();
     for (&index, link) in &topology.links {
         let role = node.role(index, link);
         let own_address = |v6| {
@@ -120,6 +138,7 @@ pub fn plan(
             role,
             direct: (matches!(role, Role::UPLINK | Role::OTHER)
                 && !is_tunnel(link)
+                && !node.is_own_macvlan(link)
                 && link.master.is_none())
             .into(),
             ..Interface::zeroed()
@@ -140,7 +159,7 @@ pub fn plan(
             continue;
         }
         let wants_xdp = if options.xdp_interface.is_empty() {
-            role == Role::UPLINK
+            role == Role::UPLINK && !node.is_own_macvlan(link)
         } else {
             options.xdp_interface.contains(&link.name)
         };
@@ -149,7 +168,12 @@ pub fn plan(
             index,
             Device {
                 name: link.name.clone(),
-                is_ethernet: link.is_ethernet,
+                framing: match link.is_ethernet {
+                    true if lowers.contains(&index) => Framing::UnderMacvlan,
+                    true => Framing::Ethernet,
+                    false => Framing::None,
+                },
+                may_get_shaped: role == Role::POD && topology.has_bandwidth_plugin,
                 xdp,
                 interface,
             },
@@ -158,7 +182,7 @@ pub fn plan(
     plan
 }
 
-fn is_tunnel(link: &Link) -> bool {
+pub fn is_tunnel(link: &Link) -> bool {
     !link.is_ethernet || ETHERNET_TUNNELS.contains(&link.kind.as_str())
 }
 
@@ -173,13 +197,24 @@ impl Node<'_> {
         self.topology.links.get(&link.master?)
     }
 
+    /// Frames between it and a pod's macvlan never leave by their lower device.
+    fn is_own_macvlan(&self, link: &Link) -> bool {
+        let lower = link.lower.and_then(|lower| self.topology.links.get(&lower));
+        link.kind == "macvlan"
+            && link.is_up
+            && !link.leads_elsewhere
+            && lower.is_some_and(|lower| lower.mac != link.mac && self.is_hooked(lower))
+    }
+
     fn is_hooked(&self, link: &Link) -> bool {
         let kind = link.kind.as_str();
         !link.is_loopback
             && link.name != ROUTED_END
             && !SWITCHES.contains(&kind)
             && !NO_TRAFFIC.contains(&kind)
-            && (!ON_A_LOWER_DEVICE.contains(&kind) || link.leads_elsewhere)
+            && (!ON_A_LOWER_DEVICE.contains(&kind)
+                || link.leads_elsewhere
+                || self.is_own_macvlan(link))
             && self
                 .master(link)
                 .is_none_or(|master| SWITCHES.contains(&master.kind.as_str()))
@@ -224,11 +259,12 @@ impl Node<'_> {
             .map(|address| address.address)
     }
 
-    /// The Node's own address before any other, which may be a floating one.
     fn address_of(&self, index: u32, v6: bool) -> Option<IpAddr> {
-        self.addresses_of(index)
-            .filter(|address| address.is_ipv6() == v6)
-            .min_by_key(|address| !self.node_addresses.contains(address))
+        let addresses = self.topology.addresses.iter();
+        addresses
+            .filter(|own| own.link == index && own.is_global && own.address.is_ipv6() == v6)
+            .min_by_key(|own| subnets::rank(own, self.node_addresses))
+            .map(|own| own.address)
     }
 
     /// The Node's first address that the node really has; without one, an uplink's.
@@ -245,9 +281,10 @@ impl Node<'_> {
             .copied()
             .find(|wanted| global().any(|address| address.address == *wanted));
         of_node.or_else(|| {
+            let on_uplinks = global().filter(|address| self.is_uplink(address.link));
             Some(
-                global()
-                    .find(|address| self.is_uplink(address.link))?
+                on_uplinks
+                    .min_by_key(|address| subnets::rank(address, &[]))?
                     .address,
             )
         })
@@ -327,10 +364,14 @@ mod tests {
                 .map(|&(link, address)| LinkAddress {
                     link,
                     address: ip(address),
+                    subnet: ip(address).into(),
                     is_global: true,
+                    is_deprecated: false,
+                    is_secondary: false,
                 })
                 .collect(),
             default_routes: [1].into(),
+            ..Topology::default()
         };
         plan(
             &topology,

@@ -1,6 +1,6 @@
 //! What the interface task has found and done.
 
-use std::net::IpAddr;
+use std::{collections::BTreeSet, net::IpAddr};
 
 use serde::{Deserialize, Serialize};
 use strum::{Display, IntoStaticStr};
@@ -11,7 +11,13 @@ use crate::{datapath::Repairs, problem::Problem};
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Network {
     pub interfaces: Vec<InterfaceStatus>,
+    /// The global addresses of all devices.
+    pub addresses: BTreeSet<IpAddr>,
     pub node_port_addresses: Vec<IpAddr>,
+    /// Those, or the unspecified address of a family in which NodePorts are on every address.
+    pub health_check_addresses: Vec<IpAddr>,
+    /// In IPv4 and in IPv6: the node has uplinks, and forwards from none.
+    pub lacks_forwarding: [bool; 2],
     pub node_sockets: NodeSockets,
     pub problems: Vec<Problem>,
     /// How often an uplink has come back up.

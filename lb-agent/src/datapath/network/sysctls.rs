@@ -59,7 +59,7 @@ pub fn needed(topology: &Topology, families: [bool; 2]) -> Vec<Sysctl> {
 
 impl Sysctl {
     pub fn is_on(&self) -> bool {
-        is_on(self.name)
+        is_on(&self.name.replace('.', "/"))
     }
 
     pub fn problem(&self) -> Problem {
@@ -70,13 +70,11 @@ impl Sysctl {
     }
 }
 
-/// `device` must have no dot in its name.
 pub fn forwards(device: &str, v6: bool) -> bool {
     let family = if v6 { "ipv6" } else { "ipv4" };
-    is_on(&format!("net.{family}.conf.{device}.forwarding"))
+    is_on(&format!("net/{family}/conf/{device}/forwarding"))
 }
 
-fn is_on(name: &str) -> bool {
-    std::fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/")))
-        .is_ok_and(|value| value.trim() != "0")
+fn is_on(path: &str) -> bool {
+    std::fs::read_to_string(format!("/proc/sys/{path}")).is_ok_and(|value| value.trim() != "0")
 }

@@ -7,20 +7,27 @@ use std::{
 
 use anyhow::Result;
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream::BoxStream};
+use ipnet::IpNet;
 use rtnetlink::{
-    Error, Handle, MulticastGroup,
+    Error, Handle, IpVersion, MulticastGroup,
     packet_core::NetlinkPayload,
     packet_route::{
         AddressFamily, RouteNetlinkMessage as Message,
-        address::{AddressAttribute, AddressMessage, AddressScope},
+        address::{AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope},
         link::{LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage},
         neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage},
         route::{RouteAttribute, RouteHeader, RouteMessage},
+        rule::RuleHeader,
     },
     sys::AsyncSocket,
 };
 
 use super::host_link;
+
+/// kube-proxy's IPVS mode puts every frontend's address here. Those are not the node's own.
+pub const IPVS_LINK: &str = "kube-ipvs0";
+/// The bandwidth plugin makes a device named so for each pod whose sending it limits.
+pub const SHAPER_PREFIX: &str = "bwp";
 
 #[derive(Clone, Debug, Default)]
 pub struct Topology {
@@ -29,6 +36,10 @@ pub struct Topology {
     pub addresses: Vec<LinkAddress>,
     /// The links that carry a default route of the main table.
     pub default_routes: BTreeSet<u32>,
+    /// Some routing rule selects by the source address.
+    pub has_source_rules: bool,
+    /// The CNI's bandwidth plugin has run while this was watched.
+    pub has_bandwidth_plugin: bool,
 }
 
 impl Topology {
@@ -52,15 +63,38 @@ pub struct Link {
     /// Its peer or its lower device is in another network namespace.
     pub leads_elsewhere: bool,
     pub master: Option<u32>,
+    pub lower: Option<u32>,
     pub mtu: u32,
     pub mac: [u8; 6],
+}
+
+impl Link {
+    fn is_bandwidth_plugins(&self) -> bool {
+        self.kind == "ifb" && self.name.starts_with(SHAPER_PREFIX)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct LinkAddress {
     pub link: u32,
     pub address: IpAddr,
+    pub subnet: IpNet,
     pub is_global: bool,
+    /// It is not to be used for new connections, or is not known to be unique yet.
+    pub is_deprecated: bool,
+    /// The link had another in the subnet first. In IPv6, it is a temporary one.
+    pub is_secondary: bool,
+}
+
+impl LinkAddress {
+    /// Whether its subnet has no room for another host.
+    pub fn is_alone(&self) -> bool {
+        self.subnet.prefix_len() == self.subnet.max_prefix_len()
+    }
+
+    fn is(&self, other: &Self) -> bool {
+        (self.link, self.address, self.subnet) == (other.link, other.address, other.subnet)
+    }
 }
 
 pub enum Event {
@@ -76,12 +110,13 @@ pub struct Changes {
     /// A cached next hop may now be wrong.
     pub next_hops: bool,
     pub came_up: Vec<u32>,
-    /// Links that may have lost a TC filter.
+    /// Links whose TC filters have changed.
     pub filters: BTreeSet<u32>,
     /// A rule or an address is gone, or events were lost, which may have cost the host link routes.
     pub host_routes: bool,
     pub deleted_host_routes: Vec<RouteMessage>,
-    default_routes: bool,
+    /// Default routes or rules have changed.
+    policy: bool,
 }
 
 /// A link and an address on it.
@@ -152,9 +187,11 @@ impl Watcher {
         }
         let must_read = self.is_stale;
         // Stays set if a read fails, so that the next audit tries again.
-        self.is_stale |= changes.default_routes;
+        self.is_stale |= changes.policy;
         if must_read {
+            let has_seen_plugin = self.topology.has_bandwidth_plugin;
             self.topology = read(&self.handle).await?;
+            self.topology.has_bandwidth_plugin |= has_seen_plugin;
             self.neighbours.clear();
             changes = Changes {
                 interfaces: true,
@@ -163,7 +200,8 @@ impl Watcher {
                 filters: self.topology.links.keys().copied().collect(),
                 ..changes
             };
-        } else if changes.default_routes {
+        } else if changes.policy {
+            self.topology.has_source_rules = has_source_rules(&self.handle).await;
             self.topology.default_routes = default_routes(&self.handle).await?;
             changes.interfaces = true;
         }
@@ -173,7 +211,10 @@ impl Watcher {
 
     fn apply(&mut self, message: Message, changes: &mut Changes) {
         let Topology {
-            links, addresses, ..
+            links,
+            addresses,
+            has_bandwidth_plugin,
+            ..
         } = &mut self.topology;
         match message {
             // A bridge reports its ports in messages of its own family, which say nothing of the links.
@@ -181,6 +222,7 @@ impl Watcher {
                 if message.header.interface_family == AddressFamily::Bridge => {}
             Message::NewLink(message) => {
                 let (index, link) = (message.header.index, link(message));
+                *has_bandwidth_plugin |= link.is_bandwidth_plugins();
                 let old = links.insert(index, link.clone());
                 changes.interfaces |= old.as_ref() != Some(&link);
                 changes.next_hops |= old.as_ref().is_some_and(|old| *old != link);
@@ -197,13 +239,20 @@ impl Watcher {
                 (changes.interfaces, changes.next_hops) = (true, true);
             }
             Message::NewAddress(message) => {
-                let new = address(&message).filter(|new| !addresses.contains(new));
-                changes.interfaces |= new.is_some();
-                addresses.extend(new);
+                let Some(new) = address(&message, links) else {
+                    return;
+                };
+                match addresses.iter_mut().find(|known| known.is(&new)) {
+                    Some(known) => changes.interfaces |= std::mem::replace(known, new) != new,
+                    None => {
+                        addresses.push(new);
+                        changes.interfaces = true;
+                    }
+                }
             }
             Message::DelAddress(message) => {
-                let gone = address(&message);
-                addresses.retain(|known| Some(*known) != gone);
+                let gone = address(&message, links);
+                addresses.retain(|known| !gone.is_some_and(|gone| gone.is(known)));
                 changes.host_routes |= gone.is_some_and(|gone| gone.is_global);
                 (changes.interfaces, changes.next_hops) = (true, true);
             }
@@ -213,10 +262,16 @@ impl Watcher {
             }
             Message::NewRoute(route) | Message::DelRoute(route) => {
                 changes.next_hops = true;
-                changes.default_routes |= is_default(&route);
+                changes.policy |= is_default(&route);
             }
-            Message::NewRule(_) => changes.next_hops = true,
-            Message::DelRule(_) => (changes.next_hops, changes.host_routes) = (true, true),
+            Message::NewRule(rule) => {
+                changes.next_hops = true;
+                changes.policy |= rule.header.src_len > 0;
+            }
+            Message::DelRule(rule) => {
+                (changes.next_hops, changes.host_routes) = (true, true);
+                changes.policy |= rule.header.src_len > 0;
+            }
             Message::NewNeighbour(message) => {
                 if let Some((key, Some(mac))) = neighbour(message) {
                     changes.next_hops |= self.neighbours.insert(key, mac.clone()) != Some(mac);
@@ -227,6 +282,7 @@ impl Watcher {
                     .is_some_and(|(key, _)| self.neighbours.remove(&key).is_some());
             }
             Message::DelQueueDiscipline(message)
+            | Message::NewTrafficFilter(message)
             | Message::DelTrafficFilter(message)
             | Message::DelTrafficChain(message) => {
                 changes.filters.insert(message.header.index as u32);
@@ -245,7 +301,7 @@ pub fn connect() -> Result<Handle> {
 }
 
 pub async fn read(handle: &Handle) -> Result<Topology> {
-    let links = handle
+    let links: BTreeMap<_, _> = handle
         .link()
         .get()
         .execute()
@@ -256,14 +312,33 @@ pub async fn read(handle: &Handle) -> Result<Topology> {
         .address()
         .get()
         .execute()
-        .try_filter_map(async |message| Ok(address(&message)))
+        .try_filter_map(async |message| Ok(address(&message, &links)))
         .try_collect()
         .await?;
     Ok(Topology {
+        has_source_rules: has_source_rules(handle).await,
+        has_bandwidth_plugin: links.values().any(Link::is_bandwidth_plugins),
         links,
         addresses,
         default_routes: default_routes(handle).await?,
     })
+}
+
+/// A kernel that has no rules in a family fails the request.
+async fn has_source_rules(handle: &Handle) -> bool {
+    let mut found = false;
+    for version in [IpVersion::V4, IpVersion::V6] {
+        let mut request = handle.rule().get(version);
+        // Strict checking allows nothing but the family in this header.
+        let header = &mut request.message_mut().header;
+        *header = RuleHeader {
+            family: header.family,
+            ..RuleHeader::default()
+        };
+        let rules: Vec<_> = request.execute().try_collect().await.unwrap_or_default();
+        found |= rules.iter().any(|rule| rule.header.src_len > 0);
+    }
+    found
 }
 
 async fn default_routes(handle: &Handle) -> Result<BTreeSet<u32>> {
@@ -314,6 +389,7 @@ fn link(message: LinkMessage) -> Link {
             LinkAttribute::Mtu(mtu) => link.mtu = mtu,
             LinkAttribute::Address(mac) => link.mac = mac.try_into().unwrap_or_default(),
             LinkAttribute::Controller(master) => link.master = Some(master),
+            LinkAttribute::Link(lower) => link.lower = Some(lower),
             LinkAttribute::LinkNetNsId(_) => link.leads_elsewhere = true,
             LinkAttribute::LinkInfo(infos) => {
                 link.kind = infos
@@ -333,7 +409,11 @@ fn link(message: LinkMessage) -> Link {
     link
 }
 
-fn address(message: &AddressMessage) -> Option<LinkAddress> {
+fn address(message: &AddressMessage, links: &BTreeMap<u32, Link>) -> Option<LinkAddress> {
+    let header = &message.header;
+    if (links.get(&header.index)).is_some_and(|link| link.name == IPVS_LINK) {
+        return None;
+    }
     // On a point-to-point link `Address` is the peer's, and `Local` ours.
     let (_, address) = message
         .attributes
@@ -345,9 +425,13 @@ fn address(message: &AddressMessage) -> Option<LinkAddress> {
         })
         .min()?;
     Some(LinkAddress {
-        link: message.header.index,
+        link: header.index,
         address,
-        is_global: message.header.scope == AddressScope::Universe,
+        subnet: IpNet::new(address, header.prefix_len).ok()?.trunc(),
+        is_global: header.scope == AddressScope::Universe,
+        is_deprecated: (header.flags)
+            .intersects(AddressHeaderFlags::Deprecated | AddressHeaderFlags::Tentative),
+        is_secondary: header.flags.contains(AddressHeaderFlags::Secondary),
     })
 }
 

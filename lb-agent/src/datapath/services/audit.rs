@@ -18,7 +18,7 @@ impl ServiceMaps {
     pub(super) fn read_back(&mut self) -> io::Result<()> {
         let mut found = BTreeMap::new();
         self.frontends.scan(&mut |key, value| {
-            if matches!(key.protocol, protocol::TCP | protocol::UDP)
+            if matches!(key.protocol, protocol::TCP | protocol::UDP | protocol::SCTP)
                 && key.audience <= Audience::INSIDE
             {
                 found.insert(

@@ -12,6 +12,7 @@ mod objects;
 mod packets;
 mod paths;
 mod traffic_policies;
+mod untidy_nodes;
 
 use crate::table::Row;
 
@@ -30,6 +31,9 @@ pub const ALL: &[&[Row]] = &[
     // Last, because its last row deletes a Node.
     health_ports::ROWS,
 ];
+
+/// These need the shape `Routed`.
+pub const UNTIDY: &[&[Row]] = &[untidy_nodes::ROWS];
 
 const DENIED: &str = "where kube-proxy drops a connection of the node itself, connect says EPERM";
 

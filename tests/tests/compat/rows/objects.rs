@@ -21,7 +21,7 @@ pub const ROWS: &[Row] = &[
     row!(tcp_and_udp_on_one_port_are_independent),
     row!(a_single_stack_service_has_node_ports_in_its_family_only),
     row!(an_undeclared_port_of_a_cluster_ip_is_refused),
-    row!(an_sctp_port_does_not_disturb_the_others).differs("SCTP is reported as unsupported"),
+    row!(an_sctp_port_does_not_disturb_the_others),
 ];
 
 fn a_service_labelled_for_another_proxy_is_left_alone(w: &World) {
@@ -235,18 +235,4 @@ fn an_sctp_port_does_not_disturb_the_others(w: &World) {
     w.call(&w.client, cluster_ip(&service))
         .over(Tcp)
         .reaches(&[&w.remote]);
-
-    if w.is_holdfast() {
-        assert!(w.here().metric("holdfast_unsupported_ports") > 0.0);
-        assert!(
-            w.here().proxy().log().contains(service.name()),
-            "the log does not name it"
-        );
-    } else {
-        assert!(
-            w.here()
-                .run("nft list map ip kube-proxy service-ips")
-                .contains("sctp")
-        );
-    }
 }

@@ -82,7 +82,7 @@ impl Packet {
     /// The packet that opens a flow: a SYN, or a datagram.
     pub fn first(protocol: Protocol, from: SocketAddr, to: SocketAddr) -> Self {
         let (transport, payload) = match protocol {
-            Protocol::Tcp => (
+            Protocol::Tcp | Protocol::Sctp => (
                 Transport::Tcp {
                     flags: SYN,
                     sequence: CLIENT_ISN,

@@ -59,7 +59,7 @@ impl Caller<'_> {
 
     fn start(self) -> io::Result<Socket> {
         let kind = match self.protocol {
-            Protocol::Tcp => Type::STREAM,
+            Protocol::Tcp | Protocol::Sctp => Type::STREAM,
             Protocol::Udp => Type::DGRAM,
         };
         let socket = Socket::new(Domain::IPV4, kind.nonblocking(), None).expect("make a socket");
@@ -74,7 +74,7 @@ impl Caller<'_> {
     /// Says which attempts have their answer, once one has or `pause` is over.
     fn wait(self, pending: &[(Instant, Socket)], pause: Duration) -> Vec<bool> {
         let event = match self.protocol {
-            Protocol::Tcp => PollFlags::POLLOUT,
+            Protocol::Tcp | Protocol::Sctp => PollFlags::POLLOUT,
             Protocol::Udp => PollFlags::POLLIN,
         };
         let sockets = pending
@@ -91,7 +91,7 @@ impl Caller<'_> {
     fn succeeded(self, mut socket: &Socket) -> bool {
         match self.protocol {
             // A reset is the end of a connection that was made; a refusal has another code.
-            Protocol::Tcp => socket.take_error().is_ok_and(|error| {
+            Protocol::Tcp | Protocol::Sctp => socket.take_error().is_ok_and(|error| {
                 error.is_none_or(|error| error.kind() == io::ErrorKind::ConnectionReset)
             }),
             Protocol::Udp => {
