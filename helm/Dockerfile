@@ -1,4 +1,4 @@
-# The image of `cargo xtask dist`, for those who would rather build it in a container.
+# An image like that of `cargo xtask dist`, for those who would rather build it in a container.
 # From the top of the repository: docker build -f helm/Dockerfile -t localhost/holdfast:0.1.0 .
 FROM rust:1.95.0-bookworm AS build
 RUN rustup component add rust-src

@@ -31,6 +31,7 @@
 
 mod agent;
 mod cluster;
+mod guest;
 mod host;
 mod lab;
 pub mod network;
@@ -43,6 +44,7 @@ mod wait;
 
 pub use agent::{Agent, BackendStatus};
 pub use cluster::{ControlPlane, Endpoint, Object, Service, Slices, Source};
+pub use guest::Guest;
 pub use host::Host;
 pub use lab::{Builder, Lab};
 pub use network::{Addresses, Family, Shape};

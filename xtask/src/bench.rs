@@ -6,7 +6,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
-use crate::{cargo, lab, setup, shell, tools};
+use crate::architecture::Architecture;
+use crate::{cargo, lab, released, setup, shell, tools};
 
 #[derive(clap::Args)]
 #[command(disable_help_flag = true)]
@@ -18,16 +19,10 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     setup::prepare_lab()?;
-    let agent = cargo::agent()?;
-    shell::step("Building the benchmarks");
+    let programs = cargo::programs(Architecture::native())?;
+    released::prepare_optimised()?;
     let floor = build_floor()?;
-    // Not a release build: what is timed runs in the kernel and in the proxies, and a panic must
-    // unwind for the lab to be taken down.
-    let bench = cargo::build_program(
-        "build --quiet -p lb-tests --bin bench --bin lab-sockets",
-        "bench",
-    )?;
-    let mut bench = lab::command(&bench, &agent)?;
+    let mut bench = lab::command(&cargo::find(&programs, "bench")?, &cargo::agent(&programs)?)?;
     Err(shell::hand_over(
         bench.arg("--floor").arg(floor).args(&args.arguments),
     ))

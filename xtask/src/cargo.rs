@@ -7,7 +7,11 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use crate::{shell, tools};
+use crate::architecture::Architecture;
+use crate::{shell, system, tools};
+
+/// One selection for the agent and all tests, so that their dependencies are built once.
+const PACKAGES: &str = "-p lb-common -p lb-agent -p lb-tests";
 
 /// An executable that Cargo has built.
 pub struct Artifact {
@@ -43,9 +47,29 @@ pub fn command(args: &str) -> Command {
     command
 }
 
+/// Cargo, building as a release is built: statically, so that it runs on any distribution.
+pub fn release(architecture: Architecture, args: &str) -> Result<Command> {
+    let triple = architecture.triple();
+    let mut cargo = command(&format!("{args} --release {PACKAGES} --target {triple}"));
+    cargo.env("RUSTFLAGS", "-Ctarget-feature=+crt-static");
+    let source = tools::rust_source()?;
+    if architecture != Architecture::native() {
+        // The standard library is built from its source, which the kernel programs need anyway.
+        let linker = system::cross_compiler(architecture)?;
+        cargo
+            .args(["-Zbuild-std=std", "--config"])
+            .arg(format!("target.{triple}.linker='{linker}'"))
+            .arg("--target-dir")
+            .arg(workspace().join("target/cross"))
+            .env("RUSTC_BOOTSTRAP", "1")
+            .envs(source.map(|path| ("__CARGO_TESTS_ONLY_SRC_ROOT", path)));
+    }
+    Ok(cargo)
+}
+
 /// Runs a build and returns its executables.
-pub fn build(args: &str) -> Result<Vec<Artifact>> {
-    let messages = shell::read(command(args).arg("--message-format=json-render-diagnostics"))?;
+pub fn build(mut cargo: Command) -> Result<Vec<Artifact>> {
+    let messages = shell::read(cargo.arg("--message-format=json-render-diagnostics"))?;
     let artifact = |line| {
         let message: Value = serde_json::from_str(line).ok()?;
         Some(Artifact {
@@ -61,28 +85,24 @@ pub fn build(args: &str) -> Result<Vec<Artifact>> {
     Ok(messages.lines().filter_map(artifact).collect())
 }
 
-/// Runs a build and returns one of its executables.
-pub fn build_program(args: &str, name: &str) -> Result<PathBuf> {
-    let program = build(args)?
-        .into_iter()
-        .find(|artifact| artifact.name == name);
-    Ok(program
-        .with_context(|| format!("`cargo {args}` did not build {name}"))?
-        .path)
+/// The program, or the suite, of this name.
+pub fn find(artifacts: &[Artifact], name: &str) -> Result<PathBuf> {
+    let mut programs = artifacts.iter().filter(|it| it.is_suite || !it.is_test);
+    let found = programs.find(|program| program.name == name);
+    Ok((found.with_context(|| format!("{name} was not built"))?.path).clone())
 }
 
-/// The agent for the lab to run: `$LAB_AGENT`, or else a fresh release build.
-pub fn agent() -> Result<PathBuf> {
-    if let Some(path) = given_agent()? {
-        return Ok(path);
+/// Builds the agent and the lab's programs.
+pub fn programs(architecture: Architecture) -> Result<Vec<Artifact>> {
+    shell::step(format_args!("Building for {}", architecture.name()));
+    // Without a suite, Cargo would choose other features, and build some dependencies again.
+    build(release(architecture, "build --bins --test machines")?)
+}
+
+/// The agent for the lab to run: `$LAB_AGENT`, or else the one that was built.
+pub fn agent(artifacts: &[Artifact]) -> Result<PathBuf> {
+    match env::var_os("LAB_AGENT") {
+        Some(path) => Ok(std::path::absolute(path)?),
+        None => find(artifacts, "lb-agent"),
     }
-    tools::rust_source()?;
-    shell::step("Building lb-agent");
-    build_program("build --release -p lb-agent", "lb-agent")
-}
-
-pub fn given_agent() -> Result<Option<PathBuf>> {
-    Ok(env::var_os("LAB_AGENT")
-        .map(std::path::absolute)
-        .transpose()?)
 }

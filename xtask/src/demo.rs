@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use crate::architecture::Architecture;
 use crate::{cargo, lab, setup, shell};
 
 #[derive(clap::Args)]
@@ -13,9 +14,8 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     setup::prepare_lab()?;
-    let agent = cargo::agent()?;
-    shell::step("Building the lab");
-    let mut demo = lab::command(&lab::build()?, &agent)?;
+    let programs = cargo::programs(Architecture::native())?;
+    let mut demo = lab::command(&cargo::find(&programs, "lab")?, &cargo::agent(&programs)?)?;
     Err(shell::hand_over(
         demo.arg("demo").args(args.keep.then_some("--keep")),
     ))

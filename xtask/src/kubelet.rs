@@ -6,6 +6,7 @@ use std::path::Path;
 use anyhow::{Result, bail};
 use serde_json::json;
 
+use crate::architecture::Architecture;
 use crate::conda::Package;
 use crate::dist::{Archive, Image};
 use crate::{debian, tools};
@@ -71,7 +72,7 @@ fn make_pod_image() -> Result<()> {
     let image = Image {
         repository: "localhost/busybox",
         tag: "lab",
-        files,
+        layers: vec![(Architecture::native(), files)],
         config: json!({ "Cmd": ["busybox", "sleep", "1d"], "Env": ["PATH=/bin:/usr/bin"] }),
     };
     let path = cache.join("busybox.oci.tar");

@@ -1,11 +1,12 @@
 //! `cargo xtask lab`, and how any program of the lab is started.
 
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::{env, process};
 
 use anyhow::Result;
 
+use crate::architecture::Architecture;
 use crate::{cargo, shell, tools};
 
 /// Settings of the tests that must survive sudo.
@@ -30,17 +31,16 @@ pub enum Command {
 }
 
 pub fn run(command: &Command) -> Result<()> {
-    let mut lab = shell::as_root(build()?, &[]);
+    let programs = cargo::build(cargo::release(
+        Architecture::native(),
+        "build -q --bin lab --test machines",
+    )?)?;
+    let mut lab = shell::as_root(cargo::find(&programs, "lab")?, &[]);
     match command {
         Command::Enter { node, command } => lab.args(["enter", node, "--"]).args(command),
         Command::Down => lab.arg("down"),
     };
     Err(shell::hand_over(&mut lab))
-}
-
-/// Builds the lab's programs and returns the one that plays the demo.
-pub fn build() -> Result<PathBuf> {
-    cargo::build_program("build --quiet -p lb-tests", "lab")
 }
 
 /// A command that runs a program of the lab as root and tells it where its tools are.

@@ -1,15 +1,16 @@
 //! Holdfast's development commands. Each sets up what it needs.
 
+mod architecture;
 mod bench;
 mod cargo;
 mod conda;
 mod debian;
 mod demo;
 mod dist;
+mod guests;
 mod kubelet;
 mod lab;
 mod layers;
-mod old_kernel;
 mod released;
 mod setup;
 mod shell;
@@ -33,7 +34,7 @@ enum Command {
     Test(test::Args),
     /// Measure Holdfast beside kube-proxy
     Bench(bench::Args),
-    /// Make the release tarball, the image and the chart in target/dist
+    /// Make the release tarballs, the images and the chart in target/dist
     Dist,
     /// Use the lab that `demo --keep` left running
     #[command(subcommand)]

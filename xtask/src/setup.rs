@@ -2,13 +2,13 @@
 
 use anyhow::Result;
 
-use crate::{kubelet, old_kernel, released, shell, system, tools};
+use crate::{guests, kubelet, released, shell, system, tools};
 
 pub fn run() -> Result<()> {
     tools::rust_source()?;
     prepare_lab()?;
     kubelet::prepare()?;
-    old_kernel::prepare()?;
+    guests::prepare()?;
     released::prepare()?;
     shell::step(format_args!(
         "The tools are in {}",

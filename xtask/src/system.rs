@@ -4,6 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
+use crate::architecture::Architecture;
 use crate::shell::{self, as_root, is_installed};
 
 /// Programs, and the Debian packages that have them.
@@ -15,11 +16,12 @@ const PROGRAMS: &[(&str, &str)] = &[
     ("ethtool", "ethtool"),
     ("bpftool", "bpftool"),
     ("curl", "curl"),
+    ("depmod", "kmod"),
 ];
 
 /// Installs missing programs and loads a missing kernel module.
 pub fn prepare() -> Result<()> {
-    install_programs()?;
+    install(PROGRAMS)?;
     // The one module that the kernel does not load on first use.
     if !Path::new("/proc/sys/net/bridge").exists() {
         shell::step("Loading the kernel module br_netfilter");
@@ -28,8 +30,18 @@ pub fn prepare() -> Result<()> {
     Ok(())
 }
 
-fn install_programs() -> Result<()> {
-    let missing = PROGRAMS
+/// Installs the C compiler for another architecture, and returns its name.
+pub fn cross_compiler(architecture: Architecture) -> Result<String> {
+    let processor = architecture.processor();
+    let compiler = format!("{processor}-linux-gnu-gcc");
+    let gcc = format!("gcc-{}-linux-gnu", processor.replace('_', "-"));
+    let libc = format!("libc6-dev-{}-cross", architecture.name());
+    install(&[(&compiler, &gcc), (&compiler, &libc)])?;
+    Ok(compiler)
+}
+
+fn install(programs: &[(&str, &str)]) -> Result<()> {
+    let missing = programs
         .iter()
         .filter(|(program, _)| !is_installed(program));
     let (programs, packages): (Vec<_>, Vec<_>) = missing.copied().unzip();

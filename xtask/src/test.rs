@@ -4,10 +4,11 @@ use std::path::Path;
 use std::process::Command;
 use std::thread;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
+use crate::architecture::Architecture;
 use crate::cargo::Artifact;
-use crate::{cargo, dist, kubelet, lab, layers, old_kernel, released, setup, shell, tools};
+use crate::{cargo, dist, guests, kubelet, lab, layers, released, setup, shell, tools};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -15,10 +16,8 @@ pub struct Args {
     filter: Option<String>,
 }
 
-/// One selection and one profile for the agent and all tests, so that dependencies are built once.
-const PACKAGES: &str = "--release -p lb-common -p lb-agent -p lb-tests";
-/// The suite that takes minutes at high rates, and runs only when it is named.
-const LONGER_TIER: &str = "rates";
+/// The suites that take many minutes, and run only when they are named.
+const LONGER_TIER: [&str; 2] = ["rates", "machines"];
 
 pub fn run(args: &Args) -> Result<()> {
     let filter = args.filter.as_deref();
@@ -28,33 +27,32 @@ pub fn run(args: &Args) -> Result<()> {
         shell::step("The layers of lb-ebpf");
         layers::check(&cargo::workspace().join("lb-ebpf/src"))?;
     }
-    tools::rust_source()?;
+    let native = Architecture::native();
+    let build = cargo::release(native, "build --bins --tests")?;
     // Fetching and linting need no quiet, so they run beside other work.
     let (artifacts, prepared) = thread::scope(|scope| {
         let prepare = scope.spawn(|| {
             setup::prepare_lab()
                 .and_then(|()| kubelet::prepare())
-                .and_then(|()| old_kernel::prepare())
+                .and_then(|()| guests::prepare())
         });
         shell::step("Building the agent and the tests");
-        (
-            cargo::build(&format!("build {PACKAGES} --bins --tests")),
-            prepare.join().expect("no panic"),
-        )
+        (cargo::build(build), prepare.join().expect("no panic"))
     });
     prepared?;
     let artifacts = artifacts?;
     released::prepare()?;
-    let built = artifacts
-        .iter()
-        .find(|artifact| artifact.name == "lb-agent" && !artifact.is_test);
-    let agent = cargo::given_agent()?
-        .or(built.map(|agent| agent.path.clone()))
-        .context("lb-agent was not built")?;
-    dist::build(&agent)?;
+    let agent = cargo::agent(&artifacts)?;
+    let mut agents = vec![(native, agent.clone())];
+    if filter == Some("machines") {
+        let programs = cargo::programs(Architecture::Arm64)?;
+        guests::prepare_longer_tier(&programs)?;
+        agents.push((Architecture::Arm64, cargo::find(&programs, "lb-agent")?));
+    }
+    dist::build(&agents)?;
     shell::step("Unit tests of xtask, and examples in documentation");
     shell::run(cargo::command("test -p xtask").args(filter))?;
-    shell::run(cargo::command(&format!("test {PACKAGES} --doc")).args(filter))?;
+    shell::run(cargo::release(native, "test --doc")?.args(filter))?;
 
     let (mut failed, lints) = thread::scope(|scope| {
         let lints = scope.spawn(|| if filter.is_none() { clippy() } else { Ok(()) });
@@ -81,7 +79,7 @@ fn run_tests<'a>(
     let mut tests: Vec<_> = artifacts
         .iter()
         .filter(|artifact| artifact.is_test)
-        .filter(|test| test.name != LONGER_TIER || filter == Some(LONGER_TIER))
+        .filter(|test| !LONGER_TIER.contains(&&*test.name) || filter == Some(&test.name))
         .collect();
     tests.sort_by_key(|test| (test.is_suite, &test.name));
     let mut failed = Vec::new();
@@ -105,7 +103,11 @@ fn run_tests<'a>(
 
 /// Takes only the time that the tests leave idle, and prints nothing unless it has a complaint.
 fn clippy() -> Result<()> {
-    let host = cargo::command("clippy --all-targets -- -D warnings");
+    // With the target named, it finds the kernel programs built already.
+    let triple = Architecture::native().triple();
+    let host = cargo::command(&format!(
+        "clippy --all-targets --target {triple} -- -D warnings"
+    ));
     let mut kernel = cargo::command(
         "clippy -p lb-ebpf -p lb-floor --target bpfel-unknown-none -Zbuild-std=core --profile bpf -- -D warnings",
     );

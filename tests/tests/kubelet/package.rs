@@ -20,6 +20,11 @@ pub fn chart() -> PathBuf {
     file(&format!("holdfast-{VERSION}.tgz"))
 }
 
+/// One of the values files.
+pub fn values(name: &str) -> PathBuf {
+    repository().join(format!("helm/values/{name}.yaml"))
+}
+
 pub fn image() -> PathBuf {
     file(&format!("holdfast-{VERSION}-linux-amd64.oci.tar"))
 }
@@ -48,8 +53,17 @@ fn the_checksums_are_right() {
         must(output_of(check.arg("--check").arg(&sums), ""))
             .lines()
             .count(),
-        3
+        fs::read_dir(sums.parent().unwrap()).unwrap().count() - 1
     );
+}
+
+#[test]
+fn the_agent_needs_no_library_of_the_node() {
+    let root = tempfile::tempdir().unwrap();
+    fs::copy(agent_binary(), root.path().join("lb-agent")).unwrap();
+    let mut chroot = Command::new("chroot");
+    let version = output_of(chroot.arg(root.path()).args(["/lb-agent", "--version"]), "");
+    assert_eq!(must(version), format!("lb-agent {VERSION}\n"));
 }
 
 #[test]
@@ -74,6 +88,7 @@ fn the_tarballs_agent_outlives_the_master() {
         flag("chdir", &folder),
         "./lb-agent".to_owned(),
         "run".to_owned(),
+        "--conntrack-max-per-core=0".to_owned(),
         format!("--node-name={}", worker.name()),
         flag("kubeconfig", &lab_path("kubeconfig")),
         flag("state-dir", &worker.agent().state_dir()),

@@ -6,7 +6,7 @@ use std::fs;
 use aya::programs::loaded_programs;
 use lb_tests::{Family, Lab, Protocol, Proxy, Shape, Source};
 
-const PROGRAMS: [&str; 15] = [
+const PROGRAMS: [&str; 16] = [
     "lb_ingress",
     "lb_egress",
     "lb_ingress_l3",
@@ -22,6 +22,7 @@ const PROGRAMS: [&str; 15] = [
     "lb_peername6",
     "lb_release",
     "lb_sweep",
+    "lb_nudge",
 ];
 
 pub fn connections_outlive_the_agent() {

@@ -13,21 +13,28 @@ use serde_json::json;
 pub use archive::Archive;
 pub use image::Image;
 
+use crate::architecture::Architecture;
 use crate::{cargo, kubelet, shell, tools};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const LICENSES: [&str; 2] = ["LICENSE-APACHE", "LICENSE-MIT"];
 /// Every node pulls the image before it has Services, so it is kept small.
 const LARGEST_IMAGE: usize = 20_000_000;
-/// Before version 2.34, glibc loads these to resolve a name, and `ldd` does not show them.
-const RESOLVER: [&str; 3] = ["libnss_files.so.2", "libnss_dns.so.2", "libresolv.so.2"];
+
+/// An agent, and what it runs on.
+type Agent = (Architecture, PathBuf);
 
 pub fn run() -> Result<()> {
-    build(&cargo::agent()?)
+    let agent = |architecture| {
+        let programs = cargo::programs(architecture)?;
+        Ok((architecture, cargo::find(&programs, "lb-agent")?))
+    };
+    let agents: Result<Vec<_>> = Architecture::ALL.into_iter().map(agent).collect();
+    build(&agents?)
 }
 
-/// Packages `agent` into `target/dist`.
-pub fn build(agent: &Path) -> Result<()> {
+/// Packages the agents into `target/dist`.
+pub fn build(agents: &[Agent]) -> Result<()> {
     let folder = cargo::workspace().join("target/dist");
     shell::step(format_args!("Packaging into {}", folder.display()));
     if folder.exists() {
@@ -35,12 +42,18 @@ pub fn build(agent: &Path) -> Result<()> {
     }
     fs::create_dir_all(&folder)?;
 
-    let release = format!("holdfast-{VERSION}-linux-{}", image::architecture()?);
-    fs::write(
-        folder.join(format!("{release}.tar.gz")),
-        tarball(agent, Path::new(&release))?,
-    )?;
-    fs::write(folder.join(format!("{release}.oci.tar")), image(agent)?)?;
+    for agent @ (architecture, program) in agents {
+        let release = format!("holdfast-{VERSION}-linux-{}", architecture.name());
+        let path = |extension| folder.join(format!("{release}.{extension}"));
+        fs::write(path("tar.gz"), tarball(program, Path::new(&release))?)?;
+        fs::write(path("oci.tar"), image(std::slice::from_ref(agent))?)?;
+    }
+    if agents.len() > 1 {
+        fs::write(
+            folder.join(format!("holdfast-{VERSION}.oci.tar")),
+            image(agents)?,
+        )?;
+    }
     package_chart(&folder)?;
     write_checksums(&folder)
 }
@@ -57,21 +70,21 @@ fn tarball(agent: &Path, top: &Path) -> Result<Vec<u8>> {
     archive::gzip(&files.to_tar()?)
 }
 
-fn image(agent: &Path) -> Result<Vec<u8>> {
+fn layer((architecture, agent): &Agent) -> Result<(Architecture, Archive)> {
     let mut files = Archive::default();
     files.program("usr/bin/lb-agent", agent)?;
-    for library in libraries(agent)? {
-        files.program(&library, &library)?;
-    }
-    files.file("etc/nsswitch.conf", "hosts: files dns\n");
     for name in LICENSES {
         let path = Path::new("usr/share/licenses/holdfast").join(name);
         files.copy(path, &cargo::workspace().join(name))?;
     }
+    Ok((*architecture, files))
+}
+
+fn image(agents: &[Agent]) -> Result<Vec<u8>> {
     let image = Image {
         repository: "localhost/holdfast",
         tag: VERSION,
-        files,
+        layers: agents.iter().map(layer).collect::<Result<_>>()?,
         config: json!({
             "Entrypoint": ["lb-agent"],
             "Cmd": ["run"],
@@ -83,38 +96,12 @@ fn image(agent: &Path) -> Result<Vec<u8>> {
         }),
     };
     let tar = image.to_tar()?;
+    let size = tar.len() / agents.len();
     ensure!(
-        tar.len() <= LARGEST_IMAGE,
-        "the image has {} bytes, over the limit of {LARGEST_IMAGE}; is {} a release build?",
-        tar.len(),
-        agent.display()
+        size <= LARGEST_IMAGE,
+        "the image has {size} bytes, over the limit of {LARGEST_IMAGE}; is the agent a release build?"
     );
     Ok(tar)
-}
-
-/// The loader and the shared libraries that `program` needs, where it will look for them.
-fn libraries(program: &Path) -> Result<Vec<PathBuf>> {
-    // Cargo sets a search path, which the image will not have.
-    let listing = shell::read(
-        Command::new("ldd")
-            .arg(program)
-            .env_remove("LD_LIBRARY_PATH"),
-    )?;
-    ensure!(
-        !listing.contains("not found"),
-        "{} lacks a library:\n{listing}",
-        program.display()
-    );
-    let words = listing.split_whitespace();
-    let mut paths: Vec<_> = words
-        .filter(|word| word.starts_with('/'))
-        .map(PathBuf::from)
-        .collect();
-    if let Some(libc) = paths.iter().find(|path| path.ends_with("libc.so.6")) {
-        let resolver = RESOLVER.map(|name| libc.with_file_name(name));
-        paths.extend(resolver.into_iter().filter(|path| path.exists()));
-    }
-    Ok(paths)
 }
 
 fn package_chart(folder: &Path) -> Result<()> {
