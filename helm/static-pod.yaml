@@ -36,6 +36,8 @@ spec:
           value: /host/bpffs/holdfast
         - name: HOLDFAST_CGROUP_ROOT
           value: /host/cgroup
+        - name: HOLDFAST_NET_SYSCTLS
+          value: /host/net-sysctls
       readinessProbe:
         exec:
           command: [lb-agent, status, --check]
@@ -76,6 +78,8 @@ spec:
           readOnly: true
         - name: state
           mountPath: /var/lib/holdfast
+        - name: net-sysctls
+          mountPath: /host/net-sysctls
   volumes:
     - name: config
       hostPath:
@@ -93,3 +97,7 @@ spec:
       hostPath:
         path: /var/lib/holdfast
         type: DirectoryOrCreate
+    - name: net-sysctls
+      hostPath:
+        path: /proc/sys/net
+        type: Directory

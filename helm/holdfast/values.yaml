@@ -9,6 +9,16 @@ clusterCIDRs: []
 nodePortAddresses:
   - primary
 
+# Masquerade pods' traffic to ClusterIPs too, as kube-proxy's masqueradeAll does.
+masqueradeAll: false
+
+# The settings that kube-proxy makes for the rest of the node. A zero leaves a setting alone.
+conntrack:
+  maxPerCore: 32768
+  min: 131072
+  tcpEstablishedTimeout: 24h
+  tcpCloseWaitTimeout: 1h
+
 # The devices that face outside. Empty: those with a default route or an address of the Node.
 uplinks: []
 
@@ -24,12 +34,50 @@ xdp:
 health:
   # enforce evicts dead backends, observe only reports them, and "off" does not probe.
   mode: enforce
+  probeInterval: 1s
+  probeTimeout: 100ms
+  probeFall: 3
+  probeRise: 2
+  probeBudget: 100
+  probeBackendBudget: 20
+  readmitAfter: 10s
+  deadAfter: 5s
+  # Whether to reset the TCP connections to a dead backend.
+  resets: true
+  # Whether Services may ask for HTTP and gRPC probes.
+  applicationProbes: true
+
+# Room in the kernel's tables. `lb-agent status` names the one to raise.
+sizes:
+  maxFrontends: 65536
+  maxBackends: 262144
+  maxSourceRanges: 65536
+  maxFlows: 262144
+  maxRecentFlows: 32768
+  maxAffinities: 16384
+  maxSockets: 16384
 
 # error, warn, info or debug.
 logLevel: info
 
 # Further variables for the agent. Every flag of `lb-agent run` has a HOLDFAST_* variable.
 extraEnv: []
+
+# Further flags of `lb-agent run`, and further volumes of the agent's pod.
+extraArgs: []
+extraVolumes: []
+extraVolumeMounts: []
+
+# In place of `holdfast`: in the label app.kubernetes.io/name, and in the objects' names.
+nameOverride: ""
+fullnameOverride: ""
+
+serviceAccount:
+  # If false, the account must exist. The chart binds its role to it either way.
+  create: true
+  # Empty: the name of the other objects.
+  name: ""
+  annotations: {}
 
 # Replace the agents with pods that remove Holdfast's programs, maps and files from their nodes.
 cleanup: false
@@ -56,6 +104,7 @@ hostPaths:
 
 healthz:
   # Serves /healthz and /livez. Cloud load balancers expect kube-proxy's port.
+  bindAddress: 0.0.0.0
   port: 10256
 
 metrics:

@@ -15,25 +15,50 @@ HOLDFAST_XDP: {{ .Values.xdp.mode | quote }}
 HOLDFAST_XDP_INTERFACE: {{ join "," .Values.xdp.interfaces | quote }}
 HOLDFAST_HEALTH: {{ .Values.health.mode | quote }}
 HOLDFAST_LOG_LEVEL: {{ .Values.logLevel | quote }}
-HOLDFAST_HEALTHZ_BIND_ADDRESS: "0.0.0.0:{{ .Values.healthz.port }}"
-HOLDFAST_METRICS_BIND_ADDRESS: {{ include "holdfast.metricsAddress" . | quote }}
+HOLDFAST_HEALTHZ_BIND_ADDRESS: {{ include "holdfast.address" (list (include "holdfast.healthzAddress" .) .Values.healthz.port) | quote }}
+HOLDFAST_METRICS_BIND_ADDRESS: {{ include "holdfast.address" (list (include "holdfast.metricsAddress" .) .Values.metrics.port) | quote }}
 HOLDFAST_BPFFS: {{ include "holdfast.bpffs" . }}/holdfast
 HOLDFAST_CGROUP_ROOT: /host/cgroup
 HOLDFAST_STATE_DIR: /var/lib/holdfast
+HOLDFAST_NET_SYSCTLS: /host/net-sysctls
+HOLDFAST_MASQUERADE_ALL: {{ .Values.masqueradeAll | default "" | quote }}
+{{- range $name, $value := merge (omit .Values.health "mode") (.Values.sizes | default dict) }}
+HOLDFAST_{{ snakecase $name | upper }}: {{ include "holdfast.value" $value | quote }}
+{{- end }}
+{{- $flags := dict "maxPerCore" "MAX_PER_CORE" "min" "MIN" "tcpEstablishedTimeout" "TCP_TIMEOUT_ESTABLISHED" "tcpCloseWaitTimeout" "TCP_TIMEOUT_CLOSE_WAIT" }}
+{{- range $name, $value := .Values.conntrack }}
+HOLDFAST_CONNTRACK_{{ get $flags $name }}: {{ include "holdfast.value" $value | quote }}
+{{- end }}
+{{- end }}
+
+{{/* As the agent reads it. Helm would write a large number with an exponent. */}}
+{{- define "holdfast.value" -}}
+{{- if kindIs "bool" . }}{{ ternary "on" "off" . }}
+{{- else if kindIs "string" . }}{{ . }}
+{{- else }}{{ int64 . }}
+{{- end }}
 {{- end }}
 
 {{- define "holdfast.agentPod" -}}
-serviceAccountName: {{ include "holdfast.name" . }}
+{{- $settings := include "holdfast.settings" . | fromYaml }}
+{{- range .Values.extraEnv }}
+{{- $_ := unset $settings .name }}
+{{- end -}}
+serviceAccountName: {{ include "holdfast.serviceAccount" . }}
 containers:
   - name: agent
     {{- include "holdfast.image" . | nindent 4 }}
     command: [lb-agent, run]
+    {{- with .Values.extraArgs }}
+    args:
+      {{- toYaml . | nindent 6 }}
+    {{- end }}
     env:
       - name: HOLDFAST_NODE_NAME
         valueFrom:
           fieldRef:
             fieldPath: spec.nodeName
-      {{- range $name, $value := include "holdfast.settings" . | fromYaml }}
+      {{- range $name, $value := $settings }}
       {{- if $value }}
       - name: {{ $name }}
         value: {{ $value | quote }}
@@ -57,7 +82,8 @@ containers:
     # Not the admin socket: a full or read-only disk must not get the agent killed.
     livenessProbe:
       httpGet:
-        host: 127.0.0.1
+        {{- $healthz := include "holdfast.healthzAddress" . }}
+        host: {{ ternary "127.0.0.1" $healthz (has $healthz (list "0.0.0.0" "::")) | quote }}
         port: {{ .Values.healthz.port }}
         path: /livez
       periodSeconds: 10
@@ -77,6 +103,12 @@ containers:
         readOnly: true
       - name: state
         mountPath: /var/lib/holdfast
+      # For the conntrack settings. The container's own /proc/sys is read-only.
+      - name: net-sysctls
+        mountPath: /host/net-sysctls
+      {{- with .Values.extraVolumeMounts }}
+      {{- toYaml . | nindent 6 }}
+      {{- end }}
 volumes:
   - name: bpffs
     hostPath:
@@ -90,4 +122,11 @@ volumes:
     hostPath:
       path: {{ .Values.hostPaths.stateDir | quote }}
       type: DirectoryOrCreate
+  - name: net-sysctls
+    hostPath:
+      path: /proc/sys/net
+      type: Directory
+  {{- with .Values.extraVolumes }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
 {{- end }}

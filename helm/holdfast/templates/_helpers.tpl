@@ -1,10 +1,15 @@
 {{/* A node runs one agent, so a cluster has one release and the objects need no prefix. */}}
 {{- define "holdfast.name" -}}
-holdfast
+{{ .Values.fullnameOverride | default .Values.nameOverride | default "holdfast" }}
+{{- end }}
+
+{{/* After `--reuse-values`, a value that an older chart lacked is missing. Parentheses allow for that. */}}
+{{- define "holdfast.serviceAccount" -}}
+{{ (.Values.serviceAccount).name | default (include "holdfast.name" .) | quote }}
 {{- end }}
 
 {{- define "holdfast.selector" -}}
-app.kubernetes.io/name: {{ include "holdfast.name" . }}
+app.kubernetes.io/name: {{ .Values.nameOverride | default "holdfast" | quote }}
 app.kubernetes.io/instance: {{ .Release.Name }}
 {{- end }}
 
@@ -31,9 +36,15 @@ imagePullPolicy: {{ .pullPolicy }}
 /host/bpffs
 {{- end }}
 
-{{- define "holdfast.metricsAddress" -}}
-{{- with .Values.metrics -}}
-{{- $ip := .bindAddress | default (ternary "0.0.0.0" "127.0.0.1" .podMonitor.enabled) -}}
-{{ printf (ternary "[%s]:%d" "%s:%d" (contains ":" $ip)) $ip (int .port) }}
+{{/* Takes a list of an address and a port. */}}
+{{- define "holdfast.address" -}}
+{{ printf (ternary "[%s]:%d" "%s:%d" (contains ":" (first .))) (first .) (int (last .)) }}
 {{- end }}
+
+{{- define "holdfast.healthzAddress" -}}
+{{ .Values.healthz.bindAddress | default "0.0.0.0" }}
+{{- end }}
+
+{{- define "holdfast.metricsAddress" -}}
+{{ .Values.metrics.bindAddress | default (ternary "0.0.0.0" "127.0.0.1" .Values.metrics.podMonitor.enabled) }}
 {{- end }}

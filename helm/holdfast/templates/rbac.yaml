@@ -1,11 +1,17 @@
+{{- if dig "create" true (.Values.serviceAccount | default dict) }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  name: {{ include "holdfast.name" . }}
+  name: {{ include "holdfast.serviceAccount" . }}
   namespace: {{ .Release.Namespace }}
   labels:
     {{- include "holdfast.labels" . | nindent 4 }}
+  {{- with (.Values.serviceAccount).annotations }}
+  annotations:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
 ---
+{{- end }}
 # A part of kube-proxy's role, system:node-proxier, and nothing that writes.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -36,5 +42,5 @@ roleRef:
   name: {{ include "holdfast.name" . }}
 subjects:
   - kind: ServiceAccount
-    name: {{ include "holdfast.name" . }}
+    name: {{ include "holdfast.serviceAccount" . }}
     namespace: {{ .Release.Namespace }}

@@ -21,6 +21,11 @@ fn everything() -> Value {
         "clusterCIDRs": ["10.244.0.0/16", "fd00:244::/32"],
         "uplinks": ["eth0", "eth1"],
         "directForwarding": false,
+        "masqueradeAll": true,
+        "conntrack": { "maxPerCore": 0 },
+        "sizes": { "maxFlows": 4_000_000 },
+        "health": { "resets": false },
+        "extraEnv": [{ "name": "HOLDFAST_MAX_SOCKETS", "value": "99" }],
         "xdp": { "mode": "native", "interfaces": ["eth0"] },
         "image": { "repository": "example.com/holdfast", "digest": format!("sha256:{:064}", 0) },
         "metrics": {
@@ -54,6 +59,10 @@ fn a_wrong_value_is_refused_by_name() {
         ("xdp", json!({ "mode": "on" })),
         ("xdp", json!({ "interfaces": ["eth0"] })),
         ("healthz", json!({ "port": 65536 })),
+        ("sizes", json!({ "maxFlows": 1 })),
+        ("health", json!({ "deadAfter": 5 })),
+        ("conntrack", json!({ "max": 1 })),
+        ("fullnameOverride", json!("two: lines")),
         ("hostPaths", json!({ "stateDir": "/" })),
         (
             "updateStrategy",
@@ -69,12 +78,7 @@ fn a_wrong_value_is_refused_by_name() {
 
 #[test]
 fn values_become_variables_that_the_agent_knows() {
-    let pod = pod(&render(&everything()));
-    let variables = pod["containers"][0]["env"].as_array().unwrap().iter();
-    let variables: BTreeMap<_, _> = variables
-        .map(|variable| (variable["name"].as_str().unwrap(), &variable["value"]))
-        .collect();
-
+    let variables = variables(&everything());
     let help = must(output_of(
         Command::new(agent_binary()).args(["run", "--help"]),
         "",
@@ -90,10 +94,106 @@ fn values_become_variables_that_the_agent_knows() {
         ("HOLDFAST_UPLINK", "eth0,eth1"),
         ("HOLDFAST_DIRECT_FORWARDING", "off"),
         ("HOLDFAST_XDP", "native"),
+        ("HOLDFAST_MASQUERADE_ALL", "true"),
+        ("HOLDFAST_CONNTRACK_MAX_PER_CORE", "0"),
+        ("HOLDFAST_MAX_FLOWS", "4000000"),
+        ("HOLDFAST_RESETS", "off"),
+        ("HOLDFAST_MAX_SOCKETS", "99"),
         ("HOLDFAST_METRICS_BIND_ADDRESS", "0.0.0.0:10249"),
     ] {
         assert_eq!(variables[name], value);
     }
+}
+
+#[test]
+fn the_charts_defaults_are_the_agents() {
+    let help = must(output_of(
+        Command::new(agent_binary()).args(["run", "--help"]),
+        "",
+    ));
+    let own = [
+        "API_SERVER",
+        "NODE_NAME",
+        "BPFFS",
+        "CGROUP_ROOT",
+        "NET_SYSCTLS",
+    ];
+    for (name, value) in variables(&required()) {
+        let entry = help
+            .split_once(&format!("{name}=]"))
+            .unwrap()
+            .1
+            .trim_start();
+        let is_same = entry.starts_with(&format!("[default: {value}]"));
+        assert!(
+            is_same || own.iter().any(|own| name.ends_with(own)),
+            "{name}={value}"
+        );
+    }
+}
+
+#[test]
+fn the_values_of_the_release_are_enough() {
+    let absent = [
+        "conntrack",
+        "sizes",
+        "serviceAccount",
+        "masqueradeAll",
+        "extraArgs",
+        "nameOverride",
+    ];
+    let mut values = required();
+    absent.iter().for_each(|name| values[name] = Value::Null);
+    values["healthz"] = json!({ "bindAddress": null });
+    assert_eq!(
+        render(&values)["ServiceAccount"]["metadata"]["name"],
+        "holdfast"
+    );
+    assert_eq!(
+        variables(&values)["HOLDFAST_HEALTHZ_BIND_ADDRESS"],
+        "0.0.0.0:10256"
+    );
+}
+
+#[test]
+fn names_arguments_and_volumes_can_be_chosen() {
+    let mut values = required();
+    let (volume, mount) = (
+        json!({ "name": "ca", "emptyDir": {} }),
+        json!({ "name": "ca", "mountPath": "/ca" }),
+    );
+    json_patch::merge(
+        &mut values,
+        &json!({
+            "nameOverride": "proxy",
+            "fullnameOverride": "edge-proxy",
+            "serviceAccount": { "create": false, "name": "kube-proxy" },
+            "extraArgs": ["--service-metrics"],
+            "extraVolumes": [volume],
+            "extraVolumeMounts": [mount],
+        }),
+    );
+    let objects = render(&values);
+    assert!(
+        objects
+            .values()
+            .all(|object| object["metadata"]["name"] == "edge-proxy")
+    );
+    assert_eq!(
+        objects["DaemonSet"]["metadata"]["labels"]["app.kubernetes.io/name"],
+        "proxy"
+    );
+    assert_eq!(
+        objects["ClusterRoleBinding"]["subjects"][0]["name"],
+        "kube-proxy"
+    );
+    let (pod, last) = (pod(&objects), |list: &Value| {
+        list.as_array().unwrap().last().cloned()
+    });
+    assert_eq!(pod["serviceAccountName"], "kube-proxy");
+    assert_eq!(pod["containers"][0]["args"], values["extraArgs"]);
+    assert_eq!(last(&pod["volumes"]), Some(volume));
+    assert_eq!(last(&pod["containers"][0]["volumeMounts"]), Some(mount));
 }
 
 #[test]
@@ -198,6 +298,23 @@ fn render(values: &Value) -> BTreeMap<String, Value> {
     let objects: Vec<Value> = serde_saphyr::from_multiple(&manifests).unwrap();
     let with_kind = |object: Value| (object["kind"].as_str().unwrap().to_owned(), object);
     objects.into_iter().map(with_kind).collect()
+}
+
+/// The agent's variables, each of which must be given once.
+pub fn variables(values: &Value) -> BTreeMap<String, String> {
+    let mut variables = BTreeMap::new();
+    for variable in pod(&render(values))["containers"][0]["env"]
+        .as_array()
+        .unwrap()
+    {
+        let text = |key| variable[key].as_str().unwrap_or_default().to_owned();
+        assert_eq!(
+            variables.insert(text("name"), text("value")),
+            None,
+            "{variable}"
+        );
+    }
+    variables
 }
 
 fn pod(objects: &BTreeMap<String, Value>) -> Value {

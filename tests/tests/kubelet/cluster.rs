@@ -106,7 +106,8 @@ impl Cluster {
         let [v4, v6] = PODS.both();
         self.helm(&format!(
             "install holdfast CHART --set apiServers={{https://{apiserver}}} \
-             --set clusterCIDRs={{{v4},{v6}}} --set minReadySeconds=0 {args}"
+             --set clusterCIDRs={{{v4},{v6}}} --set minReadySeconds=0 \
+             --set conntrack.maxPerCore=0 {args}"
         ));
     }
 

@@ -17,7 +17,10 @@ fn a_release_from_install_to_uninstall() {
     let cluster = Cluster::start(Lab::builder().proxy(Proxy::None));
     let before: Vec<_> = cluster.nodes().map(Footprint::of).collect();
 
-    cluster.install("");
+    cluster.install(&format!(
+        "--values={}",
+        package::values("kubeadm").display()
+    ));
     cluster.deploy_workloads();
     cluster.wait_for_rollout();
     let pods_on = |node| ["web", "dns"].map(|app| cluster.pod(app, node));

@@ -10,3 +10,4 @@ mod migration;
 mod monitoring;
 mod package;
 mod traffic;
+mod values;
