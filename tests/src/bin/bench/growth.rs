@@ -2,8 +2,8 @@
 //!
 //! - *Start to serving* and *resident memory* are as in `scale`, at 10,000 and 100,000 Services.
 //! - *One change*: the CPU time of the agent from writing a Service's new endpoint until that
-//!   answers, which leaves out the wait for the file to be noticed. The changes come after the first
-//!   snapshot is saved, and the median leaves out the later ones, which are paced by their cost.
+//!   answers, which leaves out the wait for the file to be noticed. The changes come once the agent
+//!   is idle, and the median leaves out the snapshots, which are paced by their cost.
 //! - *Rolling update*: one Service of 500 or 5,000 endpoints has its slices of 100 replaced one
 //!   after the other, each once the last is in the maps. The figure is the CPU time of the agent,
 //!   as the median of runs in which the two sizes take turns.
@@ -23,7 +23,7 @@ use crate::figure::Bound::AtMost;
 use crate::figure::Figure;
 use crate::maps::Slots;
 use crate::measure::{
-    await_answer, cpu_time, interleave, median, memory, on_own_thread, serving_after,
+    await_answer, await_quiet, cpu_time, interleave, median, memory, on_own_thread, serving_after,
 };
 use crate::packet::TARGET_PORT;
 use crate::{Options, catalogue, crowd};
@@ -115,6 +115,7 @@ fn cluster(services: usize, runs: usize) -> [f64; 3] {
 
     let snapshot = node.agent().state_dir().join("snapshot");
     eventually("the snapshot is saved", SETTLE, || snapshot.exists());
+    await_quiet(node);
 
     let spent = || cpu_time(&node.proxy());
     let changes = (0..runs).map(|backend| {

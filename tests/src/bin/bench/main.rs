@@ -18,6 +18,7 @@ mod overhead;
 mod packet;
 mod programs;
 mod recovery;
+mod release;
 mod report;
 mod requests;
 mod scale;
@@ -84,6 +85,8 @@ enum Benchmark {
     Growth,
     /// Requests to the apiserver, while idle and on reconnecting
     Requests,
+    /// Packets, start, change and memory beside the last release
+    Release,
 }
 
 impl Benchmark {
@@ -99,6 +102,7 @@ impl Benchmark {
             Self::Scale => scale::run(options),
             Self::Growth => growth::run(options),
             Self::Requests => requests::run(options),
+            Self::Release => release::run(options),
         }
     }
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use std::{array, fs, panic, thread};
 
 use lb_tests::Protocol::Tcp;
-use lb_tests::{Daemon, Host};
+use lb_tests::{Daemon, Host, Node};
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::time::{ClockId, clock_getcpuclockid};
 use nix::unistd::Pid;
@@ -61,6 +61,16 @@ pub fn serving_after(start: Instant, client: &Host, services: &[SocketAddr]) -> 
         await_answer(client, service, |_| true);
     }
     start.elapsed().as_secs_f64()
+}
+
+/// Waits for what an agent does after it has begun to serve, such as adding routes and saving.
+pub fn await_quiet(node: &Node) {
+    const GAP: Duration = Duration::from_millis(250);
+    await_that("the agent is idle", |_| {
+        let before = cpu_time(&node.proxy());
+        thread::sleep(GAP);
+        cpu_time(&node.proxy()) - before < GAP.as_secs_f64() / 5.0
+    });
 }
 
 /// A size from the status of a process, such as `VmRSS`, in MiB.

@@ -38,7 +38,7 @@ pub const TARGET_PORT: u16 = 8080;
 /// Enough that a quarter of a million flows do not crowd the node's source ports.
 pub const BACKENDS: usize = 64;
 const ONE_FLOW: Flows = Flows::Among { first: 0, count: 1 };
-const FIRST_NEW_FLOW: u32 = 1 << 20;
+pub const FIRST_NEW_FLOW: u32 = 1 << 20;
 const XDP_PACKETS: &str = r#"holdfast_packets_total{path="xdp"}"#;
 const NEW_FLOWS: &str = r#"holdfast_flows_total{decision="selected"}"#;
 
@@ -95,12 +95,12 @@ fn one_core(rig: &mut Rig, many: u32, blocks: u32, rounds: usize) -> Vec<Figure>
     ] = interleave(rounds, |contender| match contender {
         0 => rig.time_floor(ONE_FLOW, blocks),
         1 => rig.time_floor(all, blocks),
-        2 => rig.time_holdfast(V4, ONE_FLOW, blocks),
-        3 => rig.time_holdfast(V4, all, blocks),
-        4 => rig.time_holdfast(V4, new_flows(), blocks),
-        5 => rig.time_holdfast(V6, ONE_FLOW, blocks),
-        6 => rig.time_holdfast(V6, all, blocks),
-        _ => rig.time_holdfast(V6, new_flows(), blocks),
+        2 => rig.time(V4, ONE_FLOW, blocks),
+        3 => rig.time(V4, all, blocks),
+        4 => rig.time(V4, new_flows(), blocks),
+        5 => rig.time(V6, ONE_FLOW, blocks),
+        6 => rig.time(V6, all, blocks),
+        _ => rig.time(V6, new_flows(), blocks),
     });
 
     let of_many = format!("established, {many} flows");
@@ -163,8 +163,8 @@ fn two_cores(rig: &Rig, options: &Options) -> Figure {
 
 impl<'a> Rig<'a> {
     pub fn new(lab: &Lab, node: &'a Node, farm: &Farm, options: &Options) -> Self {
-        let service = lab.service("packets").port(Tcp, 80, TARGET_PORT);
-        let service = service.with_node_ports();
+        let service = lab.service(&format!("packets-{}", node.name()));
+        let service = service.port(Tcp, 80, TARGET_PORT).with_node_ports();
         lab.apply(&service.slices((0..BACKENDS).map(|number| farm.endpoint(number))));
         lab.apply(&service);
         // Real connections also tell the node its neighbours' MAC addresses.
@@ -195,6 +195,20 @@ impl<'a> Rig<'a> {
     /// Takes the first `count` flows through their handshakes, and waits until they are no longer
     /// young.
     pub fn establish(&mut self, family: Family, count: u32) {
+        self.shake_hands(family, count);
+        let bpffs = self.node.agent().bpffs();
+        let map = if family == V4 {
+            "lb_flows4"
+        } else {
+            "lb_flows6"
+        };
+        eventually("the flows are in the hash map", SETTLE, || {
+            !bpffs.join(format!("{map}_old")).exists()
+                && count_entries(self.node, map) >= 2 * count as usize
+        });
+    }
+
+    pub fn shake_hands(&mut self, family: Family, count: u32) {
         self.programs.aim_at(&self.shipped);
         // One checksum in 65,536 looks unfinished, and XDP leaves such packets to TC. With another
         // window the checksum is another.
@@ -210,16 +224,6 @@ impl<'a> Rig<'a> {
                 assert_eq!(relay(ends, Segment::Ack), inside);
             }
         });
-        let bpffs = self.node.agent().bpffs();
-        let map = if family == V4 {
-            "lb_flows4"
-        } else {
-            "lb_flows6"
-        };
-        eventually("the flows are in the hash map", SETTLE, || {
-            !bpffs.join(format!("{map}_old")).exists()
-                && count_entries(self.node, map) >= 2 * count as usize
-        });
     }
 
     fn time_floor(&mut self, flows: Flows, blocks: u32) -> f64 {
@@ -230,7 +234,7 @@ impl<'a> Rig<'a> {
         time
     }
 
-    fn time_holdfast(&mut self, family: Family, flows: Flows, blocks: u32) -> f64 {
+    pub fn time(&mut self, family: Family, flows: Flows, blocks: u32) -> f64 {
         let (segment, counter) = match flows {
             Flows::Among { .. } => (Segment::Ack, XDP_PACKETS),
             Flows::NewFrom(_) => (Segment::Syn, NEW_FLOWS),

@@ -11,22 +11,17 @@
 //!
 //! `idle` defines idle CPU, `overhead` the connect figures, and `recovery` the rest.
 
-use std::thread;
-use std::time::{Duration, Instant};
-
 use lb_tests::Family::V4;
-use lb_tests::Protocol::Tcp;
-use lb_tests::{Object, Proxy, Service};
+use lb_tests::Proxy;
 
 use crate::crowd::Crowd;
-use crate::farm::Farm;
 use crate::figure::Bound::{AtLeast, AtMost};
 use crate::figure::Figure;
 use crate::idle::idle_cpu;
 use crate::maps::kernel_memory;
-use crate::measure::{await_answer, median, memory};
+use crate::measure::{median, memory};
 use crate::overhead::Connects;
-use crate::packet::{Rig, TARGET_PORT};
+use crate::packet::Rig;
 use crate::{Options, recovery};
 
 pub fn run(options: &Options) -> Vec<Figure> {
@@ -35,15 +30,11 @@ pub fn run(options: &Options) -> Vec<Figure> {
     let runs = options.runs().div_ceil(2);
     let crowd = Crowd::start(2, services);
     let connects = Connects::new(&crowd);
-    let moving = crowd.lab.service("moving").port(Tcp, 80, TARGET_PORT);
-    crowd.lab.apply(&moving.slices([crowd.farm.endpoint(0)]));
-    crowd.lab.apply(&moving);
 
-    let mut starts: Vec<_> = (0..runs / 2).map(|_| crowd.start_holdfast()).collect();
+    let mut starts: Vec<_> = (0..runs / 2).map(|_| crowd.start_afresh(0)).collect();
     let their_start = crowd.start_kube_proxy();
-    starts.extend((runs / 2..runs).map(|_| crowd.start_holdfast()));
-    let writes: Vec<_> = (1..=runs).map(|to| write(&crowd, &moving, to)).collect();
-    let [our_write, their_write] = [0, 1].map(|n| median(writes.iter().map(|times| times[n])));
+    starts.extend((runs / 2..runs).map(|_| crowd.start_afresh(0)));
+    let writes = crowd.time_writes(runs);
     let proxies = [crowd.holdfast().proxy(), crowd.kube_proxy().proxy()];
     let [resident, peak] =
         ["VmRSS", "VmHWM"].map(|field| proxies.each_ref().map(|proxy| memory(proxy, field)));
@@ -56,13 +47,7 @@ pub fn run(options: &Options) -> Vec<Figure> {
             25.0,
             100.0,
         ),
-        (
-            "write to traffic",
-            "ms",
-            [our_write, their_write],
-            100.0,
-            2000.0,
-        ),
+        ("write to traffic", "ms", writes, 100.0, 2000.0),
         ("resident memory", "MiB", resident, 5.0, 10.0),
         ("peak memory", "MiB", peak, 5.0, 10.0),
     ];
@@ -91,25 +76,6 @@ pub fn run(options: &Options) -> Vec<Figure> {
     figures
 }
 
-/// Moves a Service to another backend. Returns the milliseconds until each proxy had followed.
-fn write(crowd: &Crowd, service: &Service, backend: usize) -> [f64; 2] {
-    // kube-proxy syncs at most once a second, and is not to be timed waiting for that.
-    thread::sleep(Duration::from_secs(1));
-    let ipv4_slice = &service.slices([crowd.farm.endpoint(backend)]).manifests()[0];
-    let (name, start) = (Farm::addresses(backend).v4.to_string(), Instant::now());
-    let follow = |n: usize| {
-        await_answer(&crowd.clients[n], service.cluster_ip(V4, 80), |server| {
-            server == name
-        });
-        start.elapsed().as_secs_f64() * 1e3
-    };
-    thread::scope(|scope| {
-        let clients = [0, 1].map(|n| scope.spawn(move || follow(n)));
-        crowd.lab.apply(ipv4_slice);
-        clients.map(|client| client.join().expect("the change arrives"))
-    })
-}
-
 /// Leaves a fresh agent with default settings.
 fn maps_holding(crowd: &Crowd, services: usize, flows: u32, options: &Options) -> Figure {
     // XDP is only the quickest way to open so many flows.
@@ -124,6 +90,6 @@ fn maps_holding(crowd: &Crowd, services: usize, flows: u32, options: &Options) -
     node.proxy().kill();
     node.start_proxy(Proxy::holdfast());
     node.wait_for_proxy();
-    crowd.start_holdfast();
+    crowd.start_afresh(0);
     figure.must(AtMost(96.0)).aim(AtMost(64.0))
 }
