@@ -8,6 +8,7 @@ mod call;
 mod conntrack;
 mod firewalld;
 mod ipvs;
+mod package;
 #[path = "../packet/suite/mod.rs"]
 mod packet;
 mod plugins;
