@@ -8,7 +8,7 @@ use crate::tcp::RST;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Exchange {
     None,
-    /// The client's first data, or the backend's reset before it has taken any.
+    /// The client's first data, unless the backend spoke first; or a reset before it took any.
     Asked,
     /// The backend's first data.
     Served,
@@ -28,12 +28,12 @@ impl FlowState {
     pub fn exchange(&self, event: &Event) -> Exchange {
         let has_taken_none = self.server.acknowledged == self.client.isn.wrapping_add(1);
         let has_data = event.has_payload && !event.has(RST);
+        let is_first = event.sequence == self.server.acknowledged
+            && event.acknowledgement == self.client.acknowledged;
         match event.is_reply {
             true if has_data && event.sequence == self.client.acknowledged => Exchange::Served,
             true if has_taken_none && event.has(RST) => Exchange::Asked,
-            false if has_taken_none && has_data && event.sequence == self.server.acknowledged => {
-                Exchange::Asked
-            }
+            false if has_taken_none && has_data && is_first => Exchange::Asked,
             _ => Exchange::None,
         }
     }

@@ -1,9 +1,7 @@
 //! Translates a packet and sends it on its way: into the stack, or past it.
 
 use bytemuck::Zeroable;
-use lb_common::{
-    Counter, Flow, FlowFlags, HOST_LINK_MAC, Hook, Interface, NextHop, Role, Settings,
-};
+use lb_common::{Counter, Flow, FlowFlags, HOST_LINK_MAC, Hook, NextHop, Role, Settings};
 
 use super::{nat, report, route};
 use crate::{
@@ -14,7 +12,7 @@ use crate::{
     },
     flows::table,
     maps::{
-        declared::{ADDRESSES, INTERFACES, Ip, count},
+        declared::{ADDRESSES, INTERFACES, Ip, count, source_toward},
         memory::copy,
         table::Find,
     },
@@ -85,7 +83,7 @@ fn route_from_frontend<P: Packet, A: Ip>(context: &PacketContext<P, A>, scratch:
         && hop.ifindex != ifindex
         && device.direct != 0
         && device.mtu >= mtu
-        && is_own_address(device, &scratch.flow.from.destination)
+        && is_on_device(hop.ifindex, &scratch.flow.from.destination)
     {
         scratch.entry.next_hop.ifindex = hop.ifindex;
         scratch.entry.set(FlowFlags::UNRESOLVED, true);
@@ -98,8 +96,9 @@ fn is_on_node<A: Ip>(address: &A) -> bool {
 }
 
 #[inline(never)]
-fn is_own_address<A: Ip>(device: &Interface, address: &A) -> bool {
-    device.addresses[A::INDEX] == address.widen()
+fn is_on_device<A: Ip>(ifindex: u32, address: &A) -> bool {
+    let address = address.widen();
+    source_toward(ifindex, &address).is_some_and(|own| *own == address)
 }
 
 #[inline(always)]

@@ -34,7 +34,8 @@ fn whatever_is_done_to_the_host_link_is_repaired_and_its_connections_go_on() {
         dial.timeout(SETTLE).connect().unwrap()
     });
     for damage in [
-        "ip rule del priority 8; ip -6 rule del priority 8",
+        "ip rule del table 18502; ip -6 rule del table 18502",
+        "ip route add blackhole default table 9; ip rule add to 10.96.0.0/16 table 9",
         "ip route flush table 18502; ip -6 route flush table 18502",
         "ip link set holdfast0 down",
         "ip link set holdfast1 down",

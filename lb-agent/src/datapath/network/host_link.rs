@@ -5,21 +5,22 @@
 //! socket ── rule "iif lo" ── route ── holdfast0 ═══ holdfast1 ── lb_ingress ── backend
 //! ```
 
-use std::{io, net::IpAddr};
+use std::io;
 
 use anyhow::{Context, Result};
 use lb_common::HOST_LINK_MAC;
 use rtnetlink::{
     Handle, LinkUnspec, LinkVeth,
     packet_route::{
-        AddressFamily,
         link::{AfSpecInet6, AfSpecUnspec, In6AddrGenMode, InfoData, InfoVeth, LinkAttribute},
         route::RouteProtocol,
-        rule::{RuleAction, RuleAttribute, RuleMessage},
     },
 };
 
-use super::topology::{self, Topology};
+use super::{
+    rules,
+    topology::{self, Topology},
+};
 
 /// The end that routes lead to.
 pub const ROUTED_END: &str = "holdfast0";
@@ -29,8 +30,6 @@ pub const HOOKED_END: &str = "holdfast1";
 pub const TABLE: u32 = 0x4846;
 /// So that any reply fits. The routes limit what the node sends.
 const MTU: u32 = u16::MAX as u32;
-/// Ahead of the rules that CNIs and VPNs add.
-const PRIORITY: u32 = 8;
 /// Network managers remove routes and rules that they do not know, but spare the kernel's.
 pub const PROTOCOL: RouteProtocol = RouteProtocol::Kernel;
 
@@ -67,35 +66,10 @@ pub async fn configure(netlink: &Handle, topology: &Topology) -> Result<()> {
     Ok(())
 }
 
-/// Sends the packets that the node makes in the family of `address` to our table first.
-pub async fn add_rule(netlink: &Handle, address: IpAddr) -> Result<()> {
-    let mut request = netlink.rule().add();
-    *request.message_mut() = rule(address.is_ipv6());
-    ignoring(libc::EEXIST, request.execute().await).context("cannot add the routing rule")
-}
-
-fn rule(is_v6: bool) -> RuleMessage {
-    let mut rule = RuleMessage::default();
-    rule.header.family = if is_v6 {
-        AddressFamily::Inet6
-    } else {
-        AddressFamily::Inet
-    };
-    rule.header.action = RuleAction::ToTable;
-    rule.attributes = vec![
-        RuleAttribute::Iifname("lo".to_owned()),
-        RuleAttribute::Priority(PRIORITY),
-        RuleAttribute::Table(TABLE),
-        RuleAttribute::Protocol(PROTOCOL),
-    ];
-    rule
-}
-
 /// Removes the rules and the link, and with it the routes.
 pub async fn remove(netlink: &Handle, topology: &Topology) -> Result<()> {
     for is_v6 in [false, true] {
-        // It fails if there is no such rule, or the kernel lacks the family.
-        let _ = netlink.rule().del(rule(is_v6)).execute().await;
+        rules::remove(netlink, is_v6).await?;
     }
     let Some((index, _)) = topology.named(ROUTED_END) else {
         return Ok(());

@@ -21,8 +21,8 @@ use rtnetlink::{
 };
 
 use super::{
-    host_link::{self, PROTOCOL, TABLE, ignoring, io_error},
-    topology,
+    host_link::{PROTOCOL, TABLE, ignoring, io_error},
+    rules, topology,
 };
 use crate::datapath::{
     flows::SharedReport,
@@ -94,6 +94,14 @@ impl HostRoutes {
     /// Something else may have changed our routes or rules.
     pub fn suspect(&mut self) {
         self.is_stale = true;
+    }
+
+    /// Our rule may be gone, or no longer the first.
+    pub fn suspect_rules(&mut self) {
+        self.has_rule = [false; 2];
+        // Settling any one route of a family puts its rule in place.
+        let ends = [self.routes.keys().next(), self.routes.keys().next_back()];
+        self.pending.extend(ends.into_iter().flatten());
     }
 
     pub fn set_path(&mut self, path: Path) {
@@ -192,7 +200,7 @@ impl HostRoutes {
     async fn add_route(&mut self, address: IpAddr, source: IpAddr) -> Result<()> {
         let has_rule = &mut self.has_rule[usize::from(address.is_ipv6())];
         if !*has_rule {
-            host_link::add_rule(&self.netlink, address).await?;
+            rules::place(&self.netlink, address.is_ipv6()).await?;
             *has_rule = true;
         }
         if self.routes.get(&address) != Some(&true) {

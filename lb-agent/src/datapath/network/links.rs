@@ -1,6 +1,6 @@
 //! One look at the node's devices, for what may be in the way of Services.
 
-use std::{net::IpAddr, path::Path};
+use std::{net::IpAddr, path::Path, time::Duration};
 
 use anyhow::Result;
 use aya_obj::generated::bpf_attach_type::{BPF_TCX_EGRESS, BPF_TCX_INGRESS};
@@ -12,9 +12,12 @@ use super::{
     topology::{self, IPVS_LINK},
 };
 use crate::{
-    datapath::{link::PIN_PREFIX, sys},
+    datapath::{leftovers, link::PIN_PREFIX, sys},
     source::printable,
 };
+
+/// One of our programs that has just been attached has its pin after this long.
+const PINNING_TIME: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Links {
@@ -45,12 +48,17 @@ impl Links {
                 let is_pinned = || bpffs.join(format!("{PIN_PREFIX}{side}_{index}")).exists();
                 sys::attached_programs(index, hook).is_ok_and(|ids| ids.len() > is_pinned().into())
             };
-            if [("ingress", BPF_TCX_INGRESS), ("egress", BPF_TCX_EGRESS)]
-                .into_iter()
-                .any(has_others)
-                || (can_have_filters && clsact::has_other_programs(index, &netlink).await)
-            {
-                filtered_pod_link = Some(printable(&link.name));
+            let is_filtered = async || {
+                let hooks = [("ingress", BPF_TCX_INGRESS), ("egress", BPF_TCX_EGRESS)];
+                hooks.into_iter().any(has_others)
+                    || (can_have_filters && clsact::has_other_programs(index, &netlink).await)
+            };
+            if is_filtered().await {
+                tokio::time::sleep(PINNING_TIME).await;
+                // The programs that another agent has left are reported as such.
+                if is_filtered().await && leftovers::find(bpffs).is_empty() {
+                    filtered_pod_link = Some(printable(&link.name));
+                }
                 break;
             }
         }

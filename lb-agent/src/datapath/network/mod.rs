@@ -15,6 +15,7 @@ mod kube_proxy;
 mod links;
 mod mirror;
 mod roles;
+mod rules;
 mod status;
 mod subnets;
 mod sysctls;
@@ -210,6 +211,9 @@ impl Task {
                 .any(|route| routes.misses(route))
         {
             routes.suspect();
+        }
+        if changes.rules {
+            routes.suspect_rules();
         }
         self.attacher.suspect(changes.filters);
         if changes.came_up.iter().any(|index| {

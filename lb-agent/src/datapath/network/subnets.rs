@@ -38,7 +38,8 @@ pub fn rank(address: &LinkAddress, node_addresses: &[IpAddr]) -> impl Ord + use<
     )
 }
 
-/// The address for each subnet of the links that have several in one family.
+/// The address for each subnet of the links that have several in one family. Where routing goes by
+/// source, each of a link's own addresses is also a subnet of one.
 pub fn sources(topology: &Topology, node_addresses: &[IpAddr]) -> BTreeMap<Subnet, Address> {
     let mut usable: Vec<_> = (topology.addresses.iter())
         .filter(|address| address.is_global && !address.is_deprecated && !address.is_alone())
@@ -52,5 +53,14 @@ pub fn sources(topology: &Topology, node_addresses: &[IpAddr]) -> BTreeMap<Subne
             .or_insert(address.address.into());
     }
     let several = by_link.into_values().filter(|subnets| subnets.len() > 1);
-    several.flatten().collect()
+    // So that a reply can find the device that holds its frontend's address.
+    let own = (topology.addresses.iter())
+        .filter(|own| topology.has_source_rules && own.is_global)
+        .map(|own| {
+            (
+                Subnet::new(own.link, own.address.into()),
+                own.address.into(),
+            )
+        });
+    several.flatten().chain(own).collect()
 }

@@ -9,7 +9,7 @@ use anyhow::Result;
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream::BoxStream};
 use ipnet::IpNet;
 use rtnetlink::{
-    Error, Handle, IpVersion, MulticastGroup,
+    Error, Handle, MulticastGroup,
     packet_core::NetlinkPayload,
     packet_route::{
         AddressFamily, RouteNetlinkMessage as Message,
@@ -17,12 +17,11 @@ use rtnetlink::{
         link::{LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage},
         neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage},
         route::{RouteAttribute, RouteHeader, RouteMessage},
-        rule::RuleHeader,
     },
     sys::AsyncSocket,
 };
 
-use super::host_link;
+use super::{host_link, rules};
 
 /// kube-proxy's IPVS mode puts every frontend's address here. Those are not the node's own.
 pub const IPVS_LINK: &str = "kube-ipvs0";
@@ -112,7 +111,8 @@ pub struct Changes {
     pub came_up: Vec<u32>,
     /// Links whose TC filters have changed.
     pub filters: BTreeSet<u32>,
-    /// A rule or an address is gone, or events were lost, which may have cost the host link routes.
+    pub rules: bool,
+    /// An address is gone, or events were lost, which may have cost the host link routes.
     pub host_routes: bool,
     pub deleted_host_routes: Vec<RouteMessage>,
     /// Default routes or rules have changed.
@@ -201,7 +201,7 @@ impl Watcher {
                 ..changes
             };
         } else if changes.policy {
-            self.topology.has_source_rules = has_source_rules(&self.handle).await;
+            self.topology.has_source_rules = rules::any_selects_by_source(&self.handle).await;
             self.topology.default_routes = default_routes(&self.handle).await?;
             changes.interfaces = true;
         }
@@ -264,12 +264,8 @@ impl Watcher {
                 changes.next_hops = true;
                 changes.policy |= is_default(&route);
             }
-            Message::NewRule(rule) => {
-                changes.next_hops = true;
-                changes.policy |= rule.header.src_len > 0;
-            }
-            Message::DelRule(rule) => {
-                (changes.next_hops, changes.host_routes) = (true, true);
+            Message::NewRule(rule) | Message::DelRule(rule) => {
+                (changes.next_hops, changes.rules) = (true, true);
                 changes.policy |= rule.header.src_len > 0;
             }
             Message::NewNeighbour(message) => {
@@ -316,29 +312,12 @@ pub async fn read(handle: &Handle) -> Result<Topology> {
         .try_collect()
         .await?;
     Ok(Topology {
-        has_source_rules: has_source_rules(handle).await,
+        has_source_rules: rules::any_selects_by_source(handle).await,
         has_bandwidth_plugin: links.values().any(Link::is_bandwidth_plugins),
         links,
         addresses,
         default_routes: default_routes(handle).await?,
     })
-}
-
-/// A kernel that has no rules in a family fails the request.
-async fn has_source_rules(handle: &Handle) -> bool {
-    let mut found = false;
-    for version in [IpVersion::V4, IpVersion::V6] {
-        let mut request = handle.rule().get(version);
-        // Strict checking allows nothing but the family in this header.
-        let header = &mut request.message_mut().header;
-        *header = RuleHeader {
-            family: header.family,
-            ..RuleHeader::default()
-        };
-        let rules: Vec<_> = request.execute().try_collect().await.unwrap_or_default();
-        found |= rules.iter().any(|rule| rule.header.src_len > 0);
-    }
-    found
 }
 
 async fn default_routes(handle: &Handle) -> Result<BTreeSet<u32>> {
