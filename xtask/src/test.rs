@@ -18,6 +18,7 @@ pub struct Args {
 
 /// The suites that take many minutes, and run only when they are named.
 const LONGER_TIER: [&str; 2] = ["rates", "machines"];
+const NEEDING_THE_RELEASE: [&str; 2] = ["resilience", "upgrade"];
 
 pub fn run(args: &Args) -> Result<()> {
     let filter = args.filter.as_deref();
@@ -41,7 +42,6 @@ pub fn run(args: &Args) -> Result<()> {
     });
     prepared?;
     let artifacts = artifacts?;
-    released::prepare()?;
     let agent = cargo::agent(&artifacts)?;
     let mut agents = vec![(native, agent.clone())];
     if filter == Some("machines") {
@@ -54,34 +54,44 @@ pub fn run(args: &Args) -> Result<()> {
     shell::run(cargo::command("test -p xtask").args(filter))?;
     shell::run(cargo::release(native, "test --doc")?.args(filter))?;
 
-    let (mut failed, lints) = thread::scope(|scope| {
-        let lints = scope.spawn(|| if filter.is_none() { clippy() } else { Ok(()) });
-        (
-            run_tests(&artifacts, &agent, filter),
-            lints.join().expect("no panic"),
-        )
-    });
-    if let (Ok(failed), Err(error)) = (&mut failed, lints) {
-        eprintln!("{error:#}");
-        failed.push("clippy");
-    }
-    let failed = failed?;
-    ensure!(failed.is_empty(), "failed: {}", failed.join(", "));
-    Ok(())
-}
-
-/// Runs the unit tests and then the suites, and returns the names of those that failed.
-fn run_tests<'a>(
-    artifacts: &'a [Artifact],
-    agent: &Path,
-    filter: Option<&str>,
-) -> Result<Vec<&'a str>> {
     let mut tests: Vec<_> = artifacts
         .iter()
         .filter(|artifact| artifact.is_test)
         .filter(|test| !LONGER_TIER.contains(&&*test.name) || filter == Some(&test.name))
         .collect();
     tests.sort_by_key(|test| (test.is_suite, &test.name));
+    let mut take =
+        |names: &[&str]| Vec::from_iter(tests.extract_if(.., |test| names.contains(&&*test.name)));
+    let (late, emulated) = (take(&NEEDING_THE_RELEASE), take(&["old_kernel"]));
+    let run = |tests: &[_]| run_tests(tests, &agent, filter);
+
+    let failed = thread::scope(|scope| {
+        let release = scope.spawn(|| in_idle_time(released::prepare));
+        let lints = filter
+            .is_none()
+            .then(|| scope.spawn(|| in_idle_time(clippy)));
+        let mut failed = run(&tests)?;
+        release.join().expect("no panic")?;
+        // The emulator keeps one core busy, and these suites mostly wait.
+        let emulated = scope.spawn(move || run(&emulated));
+        failed.extend(run(&late)?);
+        failed.extend(emulated.join().expect("no panic")?);
+        if let Some(Err(error)) = lints.map(|lints| lints.join().expect("no panic")) {
+            eprintln!("{error:#}");
+            failed.push("clippy");
+        }
+        anyhow::Ok(failed)
+    })?;
+    ensure!(failed.is_empty(), "failed: {}", failed.join(", "));
+    Ok(())
+}
+
+/// Returns the names of those that failed.
+fn run_tests<'a>(
+    tests: &[&'a Artifact],
+    agent: &Path,
+    filter: Option<&str>,
+) -> Result<Vec<&'a str>> {
     let mut failed = Vec::new();
     for test in tests {
         let mut command = if test.is_suite {
@@ -101,7 +111,15 @@ fn run_tests<'a>(
     Ok(failed)
 }
 
-/// Takes only the time that the tests leave idle, and prints nothing unless it has a complaint.
+/// Leaves the calling thread, and the processes that it starts, only the time that tests leave idle.
+fn in_idle_time(work: fn() -> Result<()>) -> Result<()> {
+    let thread = std::fs::read_link("/proc/thread-self")?;
+    let mut renice = Command::new("renice");
+    shell::read(renice.args(["-n", "19", "-p"]).args(thread.file_name()))?;
+    work()
+}
+
+/// Prints nothing unless it has a complaint.
 fn clippy() -> Result<()> {
     // With the target named, it finds the kernel programs built already.
     let triple = Architecture::native().triple();
@@ -115,13 +133,6 @@ fn clippy() -> Result<()> {
         .env("RUSTC_BOOTSTRAP", "1")
         .envs(tools::rust_source()?.map(|path| ("__CARGO_TESTS_ONLY_SRC_ROOT", path)));
 
-    // On Linux this lowers only the calling thread, and so the processes that it starts.
-    let thread = std::fs::read_link("/proc/thread-self")?;
-    shell::read(
-        Command::new("renice")
-            .args(["-n", "19", "-p"])
-            .args(thread.file_name()),
-    )?;
     for mut clippy in [host, kernel] {
         let output = clippy.output()?;
         ensure!(

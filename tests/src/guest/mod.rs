@@ -24,8 +24,7 @@ pub(crate) fn patience(natively: Duration) -> Duration {
     natively * env::var_os(IN_GUEST).map_or(1, |_| SLOWNESS)
 }
 
-/// A virtual machine with two CPUs and one of Debian's kernels. Its two virtio-net devices, `eth0`
-/// and `eth1`, lead only to each other.
+/// A virtual machine with two CPUs and one of Debian's kernels.
 pub struct Guest {
     series: &'static str,
     is_arm: bool,
@@ -50,7 +49,8 @@ impl Guest {
         }
     }
 
-    /// Adds iptables, the CNI plugins, firewalld and so on.
+    /// Adds iptables, the CNI plugins, firewalld and so on, and two virtio-net devices, `eth0` and
+    /// `eth1`, which lead only to each other.
     pub fn with_neighbours(self) -> Self {
         Self {
             has_neighbours: true,
@@ -104,7 +104,7 @@ impl Guest {
             "{IN_GUEST}=1 LAB_ROWS={rows} HOLDFAST_CACHE=/lab /lab/suite --exact {test} --nocapture"
         ));
 
-        let mut qemu = qemu::command(self.is_arm, &kernel, archive.path());
+        let mut qemu = qemu::command(self, &kernel, archive.path());
         let qemu = qemu.stdin(Stdio::null()).stdout(Stdio::piped());
         let mut qemu = qemu.spawn().expect("start QEMU");
         let mut passed = false;

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::process::Command;
 use std::{env, fs};
 
+use super::Guest;
 use crate::system::tool;
 
 /// It bounds a hang.
@@ -20,8 +21,8 @@ const WIRE: &str = r#"ip link add wire up type bridge mcast_snooping 0
 for tap in tap0 tap1; do ip tuntap add $tap mode tap; ip link set $tap up master wire; done
 exec "$@""#;
 
-pub(super) fn command(is_arm: bool, kernel: &Path, initramfs: &Path) -> Command {
-    let (package, program, board, console) = match is_arm {
+pub(super) fn command(guest: &Guest, kernel: &Path, initramfs: &Path) -> Command {
+    let (package, program, board, console) = match guest.is_arm {
         true => (
             "arm64",
             "aarch64",
@@ -35,17 +36,11 @@ pub(super) fn command(is_arm: bool, kernel: &Path, initramfs: &Path) -> Command 
     let libraries =
         ["usr/lib/x86_64-linux-gnu", "lib/x86_64-linux-gnu"].map(|folder| root.join(folder));
     let mut command = Command::new("timeout");
+    command.args(["--foreground", DEADLINE]);
+    if guest.has_neighbours {
+        command.args(["unshare", "--net", "sh", "-ec", WIRE, "sh"]);
+    }
     command
-        .args([
-            "--foreground",
-            DEADLINE,
-            "unshare",
-            "--net",
-            "sh",
-            "-ec",
-            WIRE,
-            "sh",
-        ])
         .arg(libraries[1].join("ld-linux-x86-64.so.2"))
         .arg("--library-path")
         .arg(env::join_paths(&libraries).expect("paths without colons"))
@@ -54,7 +49,7 @@ pub(super) fn command(is_arm: bool, kernel: &Path, initramfs: &Path) -> Command 
     for firmware in ["usr/share/qemu", "usr/share/seabios"] {
         command.arg("-L").arg(root.join(firmware));
     }
-    for n in 0..2 {
+    for n in (0..2).filter(|_| guest.has_neighbours) {
         command
             .arg("-netdev")
             .arg(format!("tap,id=n{n},ifname=tap{n},script=no,downscript=no"));
