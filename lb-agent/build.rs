@@ -56,15 +56,18 @@ fn main() -> Result<()> {
         "the kernel programs did not build"
     );
     let object = fs::read(target_dir.join(TARGET).join("bpf/lb-ebpf"))?;
-    Ok(fs::write(out.join("lb-ebpf"), without_dwarf(&object)?)?)
+    Ok(fs::write(out.join("lb-ebpf"), stripped(&object)?)?)
 }
 
 /// DWARF is four fifths of the object, and of no use once the linker has made BTF of it.
-fn without_dwarf(object: &[u8]) -> Result<Vec<u8>> {
+fn stripped(object: &[u8]) -> Result<Vec<u8>> {
     let mut builder = Builder::read(object)?;
     for section in &mut builder.sections {
         let name = section.name.strip_prefix(b".rel").unwrap_or(&section.name);
-        section.delete = name.starts_with(b".debug_");
+        section.delete = name.starts_with(b".debug_") || *section.name == *b".rel.BTF.ext";
+        if let (b".BTF.ext", SectionData::Data(data)) = (&*section.name, &mut section.data) {
+            drop_line_numbers(data.to_mut());
+        }
     }
     builder.delete_orphans();
     // LLVM keeps the names of sections with those of symbols, and this writer keeps them apart.
@@ -74,6 +77,16 @@ fn without_dwarf(object: &[u8]) -> Result<Vec<u8>> {
     let mut stripped = Vec::new();
     builder.write(&mut stripped)?;
     Ok(stripped)
+}
+
+/// aya keeps a copy of the whole table of lines for each function, which would take 170 MiB.
+fn drop_line_numbers(extension: &mut Vec<u8>) {
+    // `struct btf_ext_header` has its own length at 4, and then the offset and length of each table.
+    // That of the functions comes first.
+    let field = |at: usize| u32::from_le_bytes([0, 1, 2, 3].map(|n| extension[at + n])) as usize;
+    let (header, functions_end) = (field(4), field(8) + field(12));
+    extension[16..header].fill(0);
+    extension.truncate(header + functions_end);
 }
 
 /// Beside the profiles' folders, so that checking, testing and releasing build `core` only once.
