@@ -181,11 +181,16 @@ pub trait Packet {
 
     /// Asks the routing table; the answer overwrites `query`. Returns a `BPF_FIB_LKUP_RET_*`.
     #[inline(always)]
-    fn look_up_route(&self, query: &mut FibQuery) -> u32 {
+    fn look_up_route(&self, query: &mut FibQuery, flags: u32) -> u32 {
         let length = size_of::<FibQuery>() as i32;
         // SAFETY: `FibQuery` has the layout of `struct bpf_fib_lookup`.
         unsafe {
-            bpf_fib_lookup(self.context(), core::ptr::from_mut(query).cast(), length, 0) as u32
+            bpf_fib_lookup(
+                self.context(),
+                core::ptr::from_mut(query).cast(),
+                length,
+                flags,
+            ) as u32
         }
     }
 }

@@ -31,7 +31,7 @@ pub fn send<A: Ip>(frame: &Skb<{ Hook::INGRESS }, ETHERNET_HEADER>) -> bool {
     let mut query = FibQuery::zeroed();
     route::set_query(&mut query, &tuple.source, &tuple.destination, relay);
     query.protocol = header.key.protocol;
-    match frame.look_up_route(&mut query) {
+    match frame.look_up_route(&mut query, 0) {
         BPF_FIB_LKUP_RET_SUCCESS | BPF_FIB_LKUP_RET_NO_NEIGH => {
             frame.set_relay_target(query.ifindex);
             frame.send_clone(relay, Mark::RELAYED)

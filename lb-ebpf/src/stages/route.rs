@@ -1,8 +1,11 @@
 //! Asks the routing table for the next hops of direct flows, and caches its answers on each CPU.
 
-use aya_ebpf::bindings::{BPF_FIB_LKUP_RET_NO_NEIGH, BPF_FIB_LKUP_RET_SUCCESS};
+use aya_ebpf::bindings::{
+    BPF_FIB_LKUP_RET_NO_NEIGH, BPF_FIB_LKUP_RET_NOT_FWDED, BPF_FIB_LKUP_RET_SUCCESS,
+    BPF_FIB_LOOKUP_DIRECT,
+};
 use bytemuck::Zeroable;
-use lb_common::{Address, CachedRoute, Family, Ipv4, NextHop, RouteKey, hash, maps::ROUTES};
+use lb_common::{Address, CachedRoute, Family, Hook, Ipv4, NextHop, RouteKey, hash, maps::ROUTES};
 
 use crate::{
     context::{packet_context::PacketContext, scratch::Scratch},
@@ -48,7 +51,22 @@ pub fn look_up<P: Packet, A: Ip>(
         copy(&mut scratch.route.device, &cached.device);
         return true;
     }
-    let status = ask(context.packet, &mut scratch.route, &mut scratch.fib);
+    let mut status = ask(context.packet, &mut scratch.route, &mut scratch.fib, 0);
+    // In IPv6 the helper stops at a `throw` route, where the stack goes on to the main table. Other
+    // flows are then left to the stack, but the node's own cannot be.
+    if A::IS_V6
+        && !P::IS_XDP
+        && P::HOOK == Hook::INGRESS
+        && status == BPF_FIB_LKUP_RET_NOT_FWDED
+        && ifindex == scratch.settings.host_ifindex
+    {
+        status = ask(
+            context.packet,
+            &mut scratch.route,
+            &mut scratch.fib,
+            BPF_FIB_LOOKUP_DIRECT,
+        );
+    }
     if scratch.settings.has_subnets != 0 {
         choose_source(&mut scratch.route, &scratch.fib);
     }
@@ -93,7 +111,12 @@ fn is_same<A: Ip>(a: &RouteKey<A>, b: &RouteKey<A>) -> bool {
 
 /// Fills in the route for its key, and returns a `BPF_FIB_LKUP_RET_*`.
 #[inline(never)]
-fn ask<P: Packet, A: Ip>(packet: &P, route: &mut CachedRoute<A>, query: &mut FibQuery) -> u32 {
+fn ask<P: Packet, A: Ip>(
+    packet: &P,
+    route: &mut CachedRoute<A>,
+    query: &mut FibQuery,
+    flags: u32,
+) -> u32 {
     let key = &route.key;
     set_query(query, &key.source, &key.destination, key.ifindex);
     query.protocol = key.protocol;
@@ -102,7 +125,7 @@ fn ask<P: Packet, A: Ip>(packet: &P, route: &mut CachedRoute<A>, query: &mut Fib
     } else {
         query.destination_port = key.server_port.to_be();
     }
-    let status = packet.look_up_route(query);
+    let status = packet.look_up_route(query, flags);
     route.next_hop = NextHop {
         ifindex: query.ifindex,
         destination_mac: query.destination_mac,
