@@ -40,14 +40,16 @@ pub fn prepare() -> Result<()> {
     kubelet::link_from_debian("busybox", &["busybox-static"])
 }
 
-/// `arm64` is what was built for that architecture.
-pub fn prepare_longer_tier(arm64: &[Artifact]) -> Result<()> {
+pub fn prepare_longer_tier() -> Result<()> {
     kernel("6.12", Amd64)?;
     programs("neighbours-amd64", Amd64, NEIGHBOURS)?;
     kernel("6.1", Arm64)?;
     programs("guest-arm64", Arm64, BASE)?;
-    programs("emulator-arm64", Amd64, &["qemu-system-arm"])?;
+    programs("emulator-arm64", Amd64, &["qemu-system-arm"])
+}
 
+/// Puts what was built for arm64 where the lab finds it.
+pub fn provide_arm64(arm64: &[Artifact]) -> Result<()> {
     let folder = tools::cache()?.join("programs-arm64");
     fs::create_dir_all(&folder)?;
     for name in ["lb-agent", "lab-sockets", "machines"] {

@@ -28,57 +28,42 @@ pub fn run(args: &Args) -> Result<()> {
         shell::step("The layers of lb-ebpf");
         layers::check(&cargo::workspace().join("lb-ebpf/src"))?;
     }
-    let native = Architecture::native();
-    let build = cargo::release(native, "build --bins --tests")?;
-    // Fetching and linting need no quiet, so they run beside other work.
-    let (artifacts, prepared) = thread::scope(|scope| {
-        let prepare = scope.spawn(|| {
-            setup::prepare_lab()
-                .and_then(|()| kubelet::prepare())
-                .and_then(|()| guests::prepare())
-        });
-        shell::step("Building the agent and the tests");
-        (cargo::build(build), prepare.join().expect("no panic"))
-    });
-    prepared?;
-    let artifacts = artifacts?;
-    let agent = cargo::agent(&artifacts)?;
-    let mut agents = vec![(native, agent.clone())];
-    if filter == Some("machines") {
-        let programs = cargo::programs(Architecture::Arm64)?;
-        guests::prepare_longer_tier(&programs)?;
-        agents.push((Architecture::Arm64, cargo::find(&programs, "lb-agent")?));
-    }
-    dist::build(&agents)?;
-    shell::step("Unit tests of xtask, and examples in documentation");
+    shell::step("Unit tests of xtask");
     shell::run(cargo::command("test -p xtask").args(filter))?;
-    shell::run(cargo::release(native, "test --doc")?.args(filter))?;
-
-    let mut tests: Vec<_> = artifacts
-        .iter()
-        .filter(|artifact| artifact.is_test)
-        .filter(|test| !LONGER_TIER.contains(&&*test.name) || filter == Some(&test.name))
-        .collect();
-    tests.sort_by_key(|test| (test.is_suite, &test.name));
-    let mut take =
-        |names: &[&str]| Vec::from_iter(tests.extract_if(.., |test| names.contains(&&*test.name)));
-    let (late, emulated) = (take(&NEEDING_THE_RELEASE), take(&["old_kernel"]));
-    let run = |tests: &[_]| run_tests(tests, &agent, filter);
+    tools::rust_source()?;
 
     let failed = thread::scope(|scope| {
         let release = scope.spawn(|| in_idle_time(released::prepare));
         let lints = filter
             .is_none()
             .then(|| scope.spawn(|| in_idle_time(clippy)));
+        let artifacts = build()?;
+        let agent = cargo::agent(&artifacts)?;
+        package(&agent, filter == Some("machines"))?;
+        shell::step("Examples in documentation");
+        shell::run(cargo::release(Architecture::native(), "test --doc")?.args(filter))?;
+
+        let mut tests: Vec<_> = artifacts
+            .iter()
+            .filter(|artifact| artifact.is_test)
+            .filter(|test| !LONGER_TIER.contains(&&*test.name) || filter == Some(&test.name))
+            .collect();
+        tests.sort_by_key(|test| (test.is_suite, &test.name));
+        let mut take = |names: &[&str]| {
+            Vec::from_iter(tests.extract_if(.., |test| names.contains(&&*test.name)))
+        };
+        let (late, emulated) = (take(&NEEDING_THE_RELEASE), take(&["old_kernel"]));
+        let run = |tests: &[_]| run_tests(tests, &agent, filter);
+
         let mut failed = run(&tests)?;
         release.join().expect("no panic")?;
         // The emulator keeps one core busy, and these suites mostly wait.
-        let emulated = scope.spawn(move || run(&emulated));
-        failed.extend(run(&late)?);
-        failed.extend(emulated.join().expect("no panic")?);
+        for names in side_by_side(|| run(&late), || run(&emulated)) {
+            failed.extend(names?);
+        }
         if let Some(Err(error)) = lints.map(|lints| lints.join().expect("no panic")) {
             eprintln!("{error:#}");
-            failed.push("clippy");
+            failed.push("clippy".into());
         }
         anyhow::Ok(failed)
     })?;
@@ -86,12 +71,51 @@ pub fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
+/// Builds the programs and the tests, and meanwhile fetches their tools.
+fn build() -> Result<Vec<Artifact>> {
+    let native = Architecture::native();
+    let build = || {
+        shell::step("Building the agent and the tests");
+        let mut artifacts = cargo::build(cargo::release(native, "build --bins --test *")?)?;
+        // Built as the agent itself is, its unit tests would take twice as long to compile.
+        let mut unit_tests = cargo::release(native, "test --no-run --lib --bins")?;
+        for setting in ["opt-level=1", "codegen-units=16"] {
+            unit_tests.arg(format!(
+                "--config=profile.release.package.lb-agent.{setting}"
+            ));
+        }
+        artifacts.extend(cargo::build(unit_tests)?);
+        Ok(artifacts)
+    };
+    let fetch = || {
+        setup::prepare_lab()?;
+        kubelet::prepare()?;
+        guests::prepare().map(|()| Vec::new())
+    };
+    let [artifacts, fetched] = side_by_side(build, fetch);
+    fetched.and(artifacts)
+}
+
+fn package(agent: &Path, with_arm64: bool) -> Result<()> {
+    let mut agents = vec![(Architecture::native(), agent.to_owned())];
+    if with_arm64 {
+        guests::prepare_longer_tier()?;
+        let programs = cargo::programs(Architecture::Arm64)?;
+        guests::provide_arm64(&programs)?;
+        agents.push((Architecture::Arm64, cargo::find(&programs, "lb-agent")?));
+    }
+    dist::build(&agents)
+}
+
+fn side_by_side<T: Send>(first: impl FnOnce() -> T, second: impl FnOnce() -> T + Send) -> [T; 2] {
+    thread::scope(|scope| {
+        let second = scope.spawn(second);
+        [first(), second.join().expect("no panic")]
+    })
+}
+
 /// Returns the names of those that failed.
-fn run_tests<'a>(
-    tests: &[&'a Artifact],
-    agent: &Path,
-    filter: Option<&str>,
-) -> Result<Vec<&'a str>> {
+fn run_tests(tests: &[&Artifact], agent: &Path, filter: Option<&str>) -> Result<Vec<String>> {
     let mut failed = Vec::new();
     for test in tests {
         let mut command = if test.is_suite {
@@ -105,7 +129,7 @@ fn run_tests<'a>(
             .current_dir(&test.package)
             .args(filter.filter(|&filter| filter != test.name));
         if shell::run(&mut command).is_err() {
-            failed.push(test.name.as_str());
+            failed.push(test.name.clone());
         }
     }
     Ok(failed)
