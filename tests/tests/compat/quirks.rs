@@ -50,15 +50,17 @@ impl Quirk {
             }
             Self::SourceRule => {
                 node.ip(&in_both(|family| {
-                    let (gateway, nodes, pods) =
-                        (NODES.host(1).of(family), NODES.of(family), PODS.of(family));
+                    let (gateway, nodes) = (NODES.host(1).of(family), NODES.of(family));
                     format!(
                         "route add default via {gateway} table 3
-                         route add {nodes} dev eth0 table 3
-                         route add throw {pods} table 3"
+                         route add {nodes} dev eth0 table 3"
                     )
                 }));
                 add_rule(node.addresses(), 3);
+                let [v4, v6] = Family::BOTH.map(|family| PODS.of(family));
+                node.run(&format!(
+                    "ip -4 rule add to {v4} lookup main && ip -6 rule add to {v6} lookup main"
+                ));
             }
             Self::Macvlan => node.ip("link add sibling link eth0 up type macvlan mode bridge"),
             Self::NewClient => *client = w.pod(node, "client"),

@@ -10,7 +10,6 @@
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
-use std::ops::Range;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
@@ -21,9 +20,10 @@ use lb_tests::{Lab, Object, Pod, Proxy, SETTLE, Source, eventually};
 use crate::farm::Farm;
 use crate::figure::Bound::AtMost;
 use crate::figure::Figure;
-use crate::maps::Slots;
+use crate::maps::{Slots, is_backend};
 use crate::measure::{
-    await_answer, await_quiet, cpu_time, interleave, median, memory, on_own_thread, serving_after,
+    await_answer, await_quiet, await_that, cpu_time, interleave, median, memory, on_own_thread,
+    serving_after,
 };
 use crate::packet::TARGET_PORT;
 use crate::{Options, catalogue, crowd};
@@ -49,6 +49,7 @@ pub fn run(options: &Options) -> Vec<Figure> {
     let (services, endpoints) = options.size((10_000, 500), (200, 100));
     let sizes = |base| [base, FACTOR * base];
     let clusters = sizes(services).map(|count| on_own_thread(|| cluster(count, options.runs())));
+
     let mut memories = [Vec::new(), Vec::new()];
     let roll_cpu = interleave(options.runs(), |size| {
         let [cpu, memory] = on_own_thread(|| roll(sizes(endpoints)[size]));
@@ -148,26 +149,26 @@ fn roll(endpoints: usize) -> [f64; 2] {
     lab.apply(&service);
     node.start_proxy(Proxy::holdfast());
     node.wait_for_proxy();
+    await_quiet(node);
 
     let before = cpu_time(&node.proxy());
     for place in places() {
         write_slice(place, endpoints + place);
-        // The backends are a window that slides along the farm's addresses.
-        let first = place + ENDPOINTS_A_SLICE;
-        let wanted = backends(first..first + endpoints);
-        eventually("the slice is in the maps", SETTLE, || {
-            Slots::of(node).backends().collect::<BTreeSet<_>>() == wanted
+        // Reading every slot would stretch the update, and so add to the agent's periodic work.
+        let last_replaced = backend(place + ENDPOINTS_A_SLICE - 1);
+        await_that("the slice is in the maps", |_| {
+            !is_backend(node, last_replaced)
         });
     }
     let used = cpu_time(&node.proxy()) - before;
+    let in_slots: BTreeSet<_> = Slots::of(node).backends().collect();
+    assert!(in_slots == (endpoints..2 * endpoints).map(backend).collect());
     await_answer(client, service.cluster_ip(V4, 80), |_| true);
     [used * 1e3, memory(&node.proxy(), "VmRSS")]
 }
 
-fn backends(numbers: Range<usize>) -> BTreeSet<SocketAddr> {
-    numbers
-        .map(|n| (Farm::addresses(n).v4, TARGET_PORT).into())
-        .collect()
+fn backend(number: usize) -> SocketAddr {
+    (Farm::addresses(number).v4, TARGET_PORT).into()
 }
 
 impl Stage {

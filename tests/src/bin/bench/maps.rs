@@ -4,8 +4,8 @@ use std::fs;
 use std::net::{Ipv6Addr, SocketAddr};
 
 use aya::maps::{HashMap, Map, MapData};
-use bytemuck::pod_read_unaligned;
-use lb_common::{Address, Backend, Flow, FlowKey, Ipv4, SlotKey};
+use bytemuck::{cast, pod_read_unaligned};
+use lb_common::{Address, Backend, Flow, FlowKey, Ipv4, SlotKey, Traffic, protocol};
 use lb_tests::Node;
 
 type Key = [u8; size_of::<SlotKey>()];
@@ -41,6 +41,14 @@ impl Slots {
             self.0.remove(&key).expect("delete a slot");
         }
     }
+}
+
+/// Whether `lb_traffic` has this TCP backend. The agent removes one there after its last slot.
+pub fn is_backend(node: &Node, address: SocketAddr) -> bool {
+    let data = MapData::from_pin(node.agent().bpffs().join("lb_traffic")).expect("open lb_traffic");
+    let map = HashMap::<_, Value, [u8; size_of::<Traffic>()]>::try_from(Map::HashMap(data));
+    let key = Backend::new(address.ip().into(), address.port(), protocol::TCP);
+    (map.expect("a map of backends").get(&cast(key), 0)).is_ok()
 }
 
 /// How many entries one of the maps of flows has.

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use etherparse::PacketBuilder;
 use lb_tests::Protocol::{Tcp, Udp};
-use lb_tests::network::{NODES, SECOND, in_both};
+use lb_tests::network::{NODES, PODS, SECOND, in_both};
 use lb_tests::{Addresses, Endpoint, Family, Host};
 use nix::net::if_::if_nametoindex;
 use serde_json::json;
@@ -23,6 +23,9 @@ pub const ROWS: &[Row] = &[
         .differs("kube-proxy needs --nodeport-addresses for it"),
     row!(masquerade_takes_the_address_in_the_endpoints_subnet).alone(),
     row!(a_rule_for_the_nodes_address_does_not_move_a_forwarded_connection).alone(),
+    row!(a_throw_route_sends_the_nodes_own_flows_on_to_the_main_table)
+        .alone()
+        .differs("under kube-proxy they time out in IPv6"),
     row!(a_rule_for_the_pods_address_steers_a_load_balancers_replies).alone(),
     row!(a_pod_on_a_second_cloud_interface_answers_its_node_port).alone(),
     row!(a_macvlan_pod_reaches_services_through_the_nodes_macvlan).alone(),
@@ -156,6 +159,21 @@ fn a_rule_for_the_nodes_address_does_not_move_a_forwarded_connection(w: &World) 
     before.iter().chain(&after).for_each(Open::is_unchanged);
     w.here()
         .run("ip -4 rule delete lookup 7 && ip -6 rule delete lookup 7");
+}
+
+fn a_throw_route_sends_the_nodes_own_flows_on_to_the_main_table(w: &World) {
+    let (service, node) = (w.service("thrown"), w.here());
+    w.publish_for_node(&service, [&w.remote]);
+    let families = Family::BOTH.into_iter().zip(["-4", "-6"]);
+    for (family, flag) in families.filter(|&(family, _)| family == Family::V4 || w.is_holdfast()) {
+        let (pods, own) = (PODS.of(family), node.addresses().of(family));
+        node.run(&format!(
+            "ip route add throw {pods} table 8 && ip {flag} rule add from {own} lookup 8"
+        ));
+        w.settle();
+        w.call(node, cluster_ip(&service)).reaches(&[&w.remote]);
+        node.run(&format!("ip {flag} rule delete lookup 8"));
+    }
 }
 
 /// As where MetalLB announces on a second network.
