@@ -70,10 +70,11 @@ fn through(stage: &Stage, families: &[Family], create: impl Fn(&Node, &Node)) {
         node.ip(&format!("link set overlay mtu {POD_MTU} up"));
         for &family in families {
             let [own, via] = [node, peer].map(|node| node.pod_subnet().host(1).of(family));
+            let pods = peer.pod_subnet().of(family);
             node.ip(&format!(
                 "address add {own} dev overlay
-                 route replace {} via {via} dev overlay onlink",
-                peer.pod_subnet().of(family)
+                 route delete {pods}
+                 route add {pods} via {via} dev overlay onlink"
             ));
         }
     });
