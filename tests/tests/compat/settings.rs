@@ -108,3 +108,25 @@ fn clsact_leaves_a_mirror_in_an_ingress_qdisc_as_it_is() {
     let filters = node.run(&format!("tc filter show dev {device} parent ffff:"));
     assert!(filters.contains("Egress Mirror"), "{filters}");
 }
+
+#[test]
+fn with_clsact_an_agent_starts_after_a_pod_has_gone() {
+    let agent = Proxy::holdfast_with(&["--tc-attach=clsact"]);
+    let lab = Lab::builder().nodes(1).source(Source::Files);
+    let lab = lab.proxy(agent.clone()).start();
+    let node = lab.node(0);
+    let [early, late] = ["early", "late"].map(|name| node.pod(name));
+    let [is_early_marked, is_late_marked] = [&early, &late].map(|pod| {
+        let mark = (node.agent().bpffs()).join(format!("clsact_filters_{}", pod.ifindex()));
+        assert!(mark.exists());
+        move || mark.exists()
+    });
+
+    node.delete_pod(&early);
+    eventually("its link is forgotten", SETTLE, || !is_early_marked());
+    node.proxy().stop();
+    node.delete_pod(&late);
+    node.start_proxy(agent);
+    node.wait_for_proxy();
+    assert!(!is_late_marked());
+}

@@ -16,6 +16,7 @@ use rtnetlink::Handle;
 use super::{
     InterfaceStatus, TcStatus, XdpStatus, bandwidth, clsact,
     roles::{Device, Framing},
+    topology,
 };
 use crate::{
     datapath::{
@@ -60,6 +61,7 @@ fn tc_programs(device: &Device) -> [&'static str; 2] {
     match device.framing {
         Framing::Ethernet => ["lb_egress", "lb_ingress"],
         Framing::UnderMacvlan => ["lb_egress_mv", "lb_ingress_mv"],
+        Framing::Xfrm => ["lb_egress_l3", "lb_ingress"],
         Framing::None => ["lb_egress_l3", "lb_ingress_l3"],
     }
 }
@@ -189,7 +191,7 @@ impl Attacher {
             tried_at: Instant::now(),
         };
         // A pod's device may be gone before we get to it, and its removal is then on its way.
-        let exists = nix::net::if_::if_indextoname(index).is_ok();
+        let exists = topology::name_of(index).is_some();
         match attachment.problem() {
             Some(problem) if exists && old_problem.as_ref() != Some(&problem) => {
                 tracing::warn!("{}: {problem}", printable(&attachment.device.name))

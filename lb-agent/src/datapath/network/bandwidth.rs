@@ -7,7 +7,6 @@
 use anyhow::{Context, Result};
 use aya::programs::tc::qdisc_add_clsact;
 use futures_util::TryStreamExt;
-use nix::net::if_::if_indextoname;
 use rtnetlink::{
     Handle,
     packet_route::tc::{
@@ -16,7 +15,7 @@ use rtnetlink::{
     },
 };
 
-use super::topology::SHAPER_PREFIX;
+use super::topology::{SHAPER_PREFIX, name_of};
 
 /// Just behind ours.
 const PRIORITY: u16 = 2;
@@ -40,8 +39,7 @@ pub async fn shaper(index: u32, netlink: &Handle) -> Option<u32> {
     };
     // Any other target may be a mirror's, whose filter must not become a redirect.
     let target = redirect_target(filter).filter(|_| filters.iter().all(is_u32))?;
-    let name = if_indextoname(target).ok()?;
-    (name.to_bytes().starts_with(SHAPER_PREFIX.as_bytes())).then_some(target)
+    (name_of(target)?.starts_with(SHAPER_PREFIX)).then_some(target)
 }
 
 fn redirect_target(filter: &TcMessage) -> Option<u32> {

@@ -15,7 +15,6 @@ use aya::{
     },
 };
 use futures_util::TryStreamExt;
-use nix::net::if_::if_indextoname;
 use rtnetlink::{Handle, packet_route::tc};
 
 use super::{bandwidth, topology};
@@ -42,7 +41,8 @@ pub async fn attach(
     netlink: &Handle,
     pins: &Pins,
 ) -> Result<()> {
-    let device = if_indextoname(index)?.into_string()?;
+    let device =
+        topology::name_of(index).context("the device is gone, or its name is not UTF-8")?;
     // It would take the filters of both sides, and run them all on ingress.
     if bandwidth::has_ingress_qdisc(index, netlink).await? {
         bandwidth::move_to_clsact(index, &device, netlink).await?;
@@ -129,11 +129,11 @@ pub async fn has_other_programs(index: u32, netlink: &Handle) -> bool {
 pub async fn detach(index: u32, netlink: &Handle, pins: &Pins) -> Result<()> {
     let qdisc_mark = format!("{QDISC_MARK}{index}");
     if is_marked(index, pins)
-        && let Ok(Ok(device)) = if_indextoname(index).map(std::ffi::CString::into_string)
+        && let Some(device) = topology::name_of(index)
     {
         for side in SIDES.into_iter().rev() {
-            // It fails if the filter is gone already.
-            let _ = filter(&device, side)?.detach();
+            // It fails if the filter or the device is gone already.
+            let _ = filter(&device, side).map(Link::detach);
         }
         if pins.has(&qdisc_mark) && filters(index, netlink).await?.iter().all(Vec::is_empty) {
             let mut request = netlink.qdisc().del(index as i32);

@@ -105,7 +105,8 @@ pub async fn spawn(
             task.apply().await;
             task.attacher.warn_of_kept_attachments();
             // Whatever an earlier agent left for interfaces and addresses that are gone.
-            task.attacher.sweep().await?;
+            (task.attacher.sweep().await)
+                .context("cannot detach from devices that need no program")?;
             task.interfaces.audit()?;
             task.addresses.audit()?;
             task.subnets.audit()?;

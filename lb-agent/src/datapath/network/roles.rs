@@ -65,6 +65,8 @@ pub enum Framing {
     Ethernet,
     /// Ethernet that also carries the frames of one of the node's macvlans.
     UnderMacvlan,
+    /// An XFRM device sends bare packets, but those it has decrypted keep their Ethernet header.
+    Xfrm,
     None,
 }
 
@@ -171,6 +173,7 @@ pub fn plan(
                 framing: match link.is_ethernet {
                     true if lowers.contains(&index) => Framing::UnderMacvlan,
                     true => Framing::Ethernet,
+                    false if link.kind == "xfrm" => Framing::Xfrm,
                     false => Framing::None,
                 },
                 may_get_shaped: role == Role::POD && topology.has_bandwidth_plugin,

@@ -288,6 +288,12 @@ impl Watcher {
     }
 }
 
+/// `None` if there is no such device, for which nix gives an empty name rather than an error.
+pub fn name_of(index: u32) -> Option<String> {
+    let name = nix::net::if_::if_indextoname(index).ok()?;
+    name.into_string().ok().filter(|name| !name.is_empty())
+}
+
 pub fn connect() -> Result<Handle> {
     let (mut connection, handle, _) = rtnetlink::new_connection()?;
     // With this, the kernel lists only the routing table that is asked for.
