@@ -58,6 +58,21 @@ pub async fn run(config: Config) -> Result<()> {
     let snapshot = store.read(&config.node_name);
     let own_node = snapshot.as_ref().and_then(Snapshot::own_node);
     let addresses = own_node.map(|node| node.addresses.to_vec());
+
+    // The apiserver's task first runs while the programs are verified. No thread may start earlier.
+    let node_name = NodeName::from(&*config.node_name);
+    let source_status = SharedStatus::default();
+    let (change_sender, changes) = mpsc::channel(CHANGE_QUEUE);
+    let (apiserver, files) = match config.source {
+        Source::Apiserver(credentials) => {
+            let (name, status) = (node_name.clone(), source_status.clone());
+            (
+                Some(apiserver::spawn(credentials, name, change_sender, status)),
+                None,
+            )
+        }
+        Source::Files(manifests) => (None, Some((manifests, change_sender))),
+    };
     let (datapath, rings, network) =
         Datapath::open(preflight, &config.datapath, addresses.unwrap_or_default()).await?;
     tracing::info!(
@@ -69,20 +84,9 @@ pub async fn run(config: Config) -> Result<()> {
         tracing::error!("not ready: {problem}");
     }
 
-    let node_name = NodeName::from(config.node_name);
-    let source_status = SharedStatus::default();
-    let (change_sender, changes) = mpsc::channel(CHANGE_QUEUE);
-    let apiserver = match config.source {
-        Source::Apiserver(credentials) => Some(apiserver::spawn(
-            credentials,
-            node_name.clone(),
-            change_sender,
-            source_status.clone(),
-        )),
-        Source::Files(manifests) => {
-            files::watch(manifests, change_sender, source_status.clone()).map(|()| None)?
-        }
-    };
+    if let Some((manifests, change_sender)) = files {
+        files::watch(manifests, change_sender, source_status.clone())?;
+    }
 
     let (readiness, readiness_receiver) = watch::channel(Readiness {
         not_ready: Some(NotReady::Starting),

@@ -22,13 +22,15 @@ pub const SWEEP: &str = "lb_sweep";
 pub const NUDGE: &str = "lb_nudge";
 
 /// Changes nothing that is pinned or attached. Call it before any other thread is started.
-pub fn load(options: &Options, inheritance: Inheritance) -> Result<(Ebpf, Maps)> {
+pub async fn load(options: &Options, inheritance: Inheritance) -> Result<(Ebpf, Maps)> {
     let mut ebpf = load_object(options, &inheritance)?;
     let maps = inheritance
         .into_maps(&ebpf, OBJECT)
         .map_err(|error| explain("cannot create the maps", error.as_ref()))?;
-    load_programs(&mut ebpf, options)?;
-    Ok((ebpf, maps))
+    let has_xdp = options.xdp != XdpMode::Off;
+    // Meanwhile the source can list the cluster.
+    let verify = move || load_programs(&mut ebpf, has_xdp).map(|()| (ebpf, maps));
+    tokio::task::spawn_blocking(verify).await?
 }
 
 /// Only the program that sweeps the young flows.
@@ -86,11 +88,9 @@ pub fn load_all_detached() -> Result<Ebpf> {
 
 /// Verifying takes most of the time from start to serving, so the programs are verified side by
 /// side, and those for unusual devices only once there is such a device.
-fn load_programs(ebpf: &mut Ebpf, options: &Options) -> Result<()> {
+fn load_programs(ebpf: &mut Ebpf, has_xdp: bool) -> Result<()> {
     let needed = ebpf.programs_mut().filter(|(name, _)| {
-        !name.ends_with("_l3")
-            && !name.ends_with("_mv")
-            && (*name != "lb_xdp" || options.xdp != XdpMode::Off)
+        !name.ends_with("_l3") && !name.ends_with("_mv") && (*name != "lb_xdp" || has_xdp)
     });
     std::thread::scope(|scope| {
         let loads: Vec<_> = needed

@@ -83,7 +83,7 @@ impl Datapath {
         let old_buckets = inheritance.pinned_young_buckets();
         let old_buckets = old_buckets.filter(|&old| old != inheritance.young_buckets());
         let has_other_young_table = old_buckets.is_some() || inheritance.has_retired_maps();
-        let (mut ebpf, maps) = load::load(options, inheritance)?;
+        let (mut ebpf, maps) = load::load(options, inheritance).await?;
         let sweep = load::program_fd(&ebpf, load::SWEEP)?.try_clone_to_owned()?;
         let nudge = load::program_fd(&ebpf, load::NUDGE)?.try_clone_to_owned()?;
 
