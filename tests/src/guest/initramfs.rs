@@ -24,6 +24,7 @@ for program in iptables ip6tables; do
     for action in '' -save -restore; do ln -s xtables-nft-multi /usr/sbin/$program$action; done
 done
 echo root:x:0:0::/:/bin/sh > /etc/passwd
+echo 127.0.0.1 localhost > /etc/hosts
 # A read makes the kernel gather entropy, for which a poll would wait in vain.
 head -c 1 /dev/random > /dev/null
 modprobe -a br_netfilter tun virtio_pci virtio_net

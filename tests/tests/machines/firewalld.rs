@@ -55,8 +55,7 @@ fn firewalld(stage: &Stage) {
     // Under kube-proxy its rule `ct status dnat accept` lets this through.
     let node_port = node.port(Family::V4, stage.near.node_port(80));
     assert!(stage.lab.outside().ask(Protocol::Tcp, node_port).is_err());
-    node.agent()
-        .wait_for_problem(&["table firewalld", "matches DNAT"]);
+    stage.expect_problem(&["table firewalld", "matches DNAT"]);
 
     node.run(
         "firewall-cmd --permanent --new-policy=pods &&

@@ -83,6 +83,14 @@ impl Stage {
         self.here().wait_for_proxy();
     }
 
+    /// Emulation makes the agent's looks at the firewall so costly that it takes them minutes apart.
+    /// A new agent looks at once.
+    pub fn expect_problem(&self, words: &[&str]) {
+        self.here().proxy().stop();
+        self.start_agent(&[]);
+        self.here().agent().wait_for_problem(words);
+    }
+
     /// The node with the agent.
     pub fn here(&self) -> &Node {
         self.lab.node(1)

@@ -183,7 +183,7 @@ fn ipsec_policies(stage: &Stage) {
         stage.expect_from(stage.here(), &stage.far);
     });
     stage.expect_from_outside(&stage.near);
-    agent.wait_for_problem(&["IPsec policies"]);
+    stage.expect_problem(&["IPsec policies"]);
 }
 
 fn loss_and_reordering(stage: &Stage) {
