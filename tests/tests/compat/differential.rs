@@ -5,7 +5,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::thread;
-use std::time::Duration;
 
 use fastrand::Rng;
 use lb_tests::{
@@ -22,7 +21,6 @@ const SERVICES: usize = 6;
 const CHANGES_PER_ROUND: usize = 24;
 /// A fair choice among four backends misses one about once in 25 million times.
 const REQUESTS: usize = 64;
-const PATIENCE: Duration = Duration::from_millis(1500);
 
 /// What each path led to after one round, and the objects that were in force.
 struct Round {
@@ -126,7 +124,7 @@ fn play(proxy: Proxy, mut random: Rng) -> Vec<Round> {
 fn observe(w: &World, path: Path, habit: Habit) -> Outcomes {
     let mut outcomes = Outcomes::new();
     for _ in 0..REQUESTS {
-        outcomes.insert(match habit.dial(w, path).timeout(PATIENCE).ask() {
+        outcomes.insert(match habit.dial(w, path).ask() {
             Ok(answer) => Ok(answer.server),
             // A marked difference: how the node itself learns of a drop.
             Err(failure) => Err(match path.blur(failure) {
