@@ -280,7 +280,7 @@ fn endpoint(address: IpAddr, endpoint: wire::Endpoint) -> Result<Endpoint> {
         Some(text("endpoints.nodeName", &endpoint.node_name)?).filter(|name| !name.is_empty());
     Ok(Endpoint {
         address,
-        node: node.map(Into::into),
+        node: node.map(super::node_names::shared),
         ready: endpoint.conditions.ready.unwrap_or(true),
         serving: endpoint.conditions.serving.unwrap_or(true),
         terminating: endpoint.conditions.terminating.unwrap_or(false),

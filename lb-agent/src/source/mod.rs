@@ -4,6 +4,7 @@ mod annotations;
 pub mod apiserver;
 mod convert;
 pub mod files;
+mod node_names;
 pub mod snapshot;
 mod wire;
 
