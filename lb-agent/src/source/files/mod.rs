@@ -32,6 +32,7 @@ pub struct Manifests {
 struct File {
     /// Of the last attempt to read it. The objects are those of the last one that succeeded.
     version: Version,
+    is_link: bool,
     error: Option<String>,
     objects: Vec<Id>,
 }
@@ -65,8 +66,9 @@ impl Manifests {
         for (path, file) in gone {
             self.objects.replace(&path, file.objects, Vec::new());
         }
-        for (path, version) in found {
+        for (path, (version, is_link)) in found {
             let file = self.files.entry(path.clone()).or_default();
+            file.is_link = is_link;
             if file.version == version || busy(&path) {
                 continue;
             }
@@ -90,16 +92,22 @@ impl Manifests {
     }
 
     /// A folder gives its own YAML and JSON files, but no hidden ones: those are editors' drafts.
-    fn list(&self) -> Result<BTreeMap<PathBuf, Version>> {
+    /// Each comes with whether it is a link in such a folder.
+    fn list(&self) -> Result<BTreeMap<PathBuf, (Version, bool)>> {
         let mut found = BTreeMap::new();
         for path in &self.paths {
             let unreadable = || format!("cannot read {}; check --from-file", shown(path));
             if !path.is_dir() {
-                found.insert(path.clone(), Version::of(path).with_context(unreadable)?);
+                let version = Version::of(path).with_context(unreadable)?;
+                found.insert(path.clone(), (version, false));
                 continue;
             }
             for entry in fs::read_dir(path).with_context(unreadable)? {
-                let path = entry.with_context(unreadable)?.path();
+                let entry = entry.with_context(unreadable)?;
+                let (path, is_link) = (
+                    entry.path(),
+                    entry.file_type().is_ok_and(|it| it.is_symlink()),
+                );
                 let is_manifest = path.extension().is_some_and(|extension| {
                     EXTENSIONS
                         .iter()
@@ -110,10 +118,14 @@ impl Manifests {
                     .is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
                 if is_manifest
                     && !is_hidden
-                    && let Ok(metadata) = fs::metadata(&path)
+                    && let Ok(metadata) = if is_link {
+                        fs::metadata(&path)
+                    } else {
+                        entry.metadata()
+                    }
                     && metadata.is_file()
                 {
-                    found.insert(path, Version::from(metadata));
+                    found.insert(path, (Version::from(metadata), is_link));
                 }
             }
         }

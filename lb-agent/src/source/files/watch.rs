@@ -101,11 +101,9 @@ impl Watcher {
             | AddWatchFlags::IN_CREATE
             | AddWatchFlags::IN_DELETE
             | AddWatchFlags::IN_MOVE;
-        let paths = self
-            .manifests
-            .paths
-            .iter()
-            .chain(self.manifests.files.keys().filter(|file| file.is_symlink()))
+        let Manifests { paths, files, .. } = &self.manifests;
+        let links = files.iter().filter(|(_, file)| file.is_link);
+        let paths = (paths.iter().chain(links.map(|(path, _)| path)))
             .filter_map(|path| path.canonicalize().ok());
         let folders: HashSet<_> = paths
             .filter_map(|path| {
