@@ -54,8 +54,8 @@ impl Agent {
             Effect::SetNodeAddresses(addresses) => datapath.set_node_addresses(&addresses),
             Effect::WatchTraffic(backend) => datapath.traffic_mut().watch(&backend),
             Effect::UnwatchTraffic(backend) => datapath.traffic_mut().unwatch(&backend),
-            Effect::Program(service, frontend) => {
-                let overflow = datapath.program(&frontend);
+            Effect::Program(service, frontend, replaces) => {
+                let overflow = datapath.program(&frontend, &replaces);
                 self.reconciler
                     .on_programmed(service, frontend.address, overflow);
             }

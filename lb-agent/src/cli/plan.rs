@@ -38,7 +38,7 @@ impl Plan {
         })?
         .changes()?
         {
-            cluster.apply(change, &mut |service| router.touch(service));
+            cluster.apply(change, &mut |service, _| router.touch(service));
         }
         let name = self.node.get()?;
         if cluster.node(&name).is_none() && cluster.nodes().next().is_some() {

@@ -45,7 +45,7 @@ use self::{
     usage::UsageMap, vips::Vips,
 };
 use crate::{
-    model::{Backend, Frontend, Overflow, Protocol, SocketAddress},
+    model::{Backend, Frontend, Overflow, Protocol, Replaces, SocketAddress},
     problem::Problem,
     reconciler::Pinned,
 };
@@ -81,9 +81,9 @@ pub struct Fill {
 
 impl Datapath {
     /// Returns what did not fit, if anything.
-    pub fn program(&mut self, frontend: &Frontend) -> Option<Overflow> {
+    pub fn program(&mut self, frontend: &Frontend, replaces: &Replaces) -> Option<Overflow> {
         self.vips.add(frontend, &self.services);
-        let (changed, overflow) = self.services.program(frontend);
+        let (changed, overflow) = self.services.program(frontend, replaces);
         if overflow == Some(Overflow::Frontends) {
             self.vips.remove(&frontend.address);
         }

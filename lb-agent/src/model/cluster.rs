@@ -29,6 +29,8 @@ pub struct Listing {
     pub slices: Vec<Slice>,
 }
 
+type Touched<'a> = dyn FnMut(&Name, Option<Slice>) + 'a;
+
 #[derive(Debug, Default)]
 pub struct Cluster {
     /// Shared with the snapshot while that is written.
@@ -41,8 +43,9 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// Applies a change, and calls `touched` with each Service that it really affects.
-    pub fn apply(&mut self, change: Change, touched: &mut impl FnMut(&Name)) {
+    /// Applies a change, and calls `touched` with each Service that it really affects. If it only
+    /// edits one of the Service's slices, `touched` also gets that slice as it was.
+    pub fn apply(&mut self, change: Change, touched: &mut Touched) {
         match change {
             Change::Service(name, service) => self.set_service(name, service, touched),
             Change::Slice(name, slice) => self.set_slice(name, slice, touched),
@@ -58,28 +61,30 @@ impl Cluster {
         }
     }
 
-    fn set_service(
-        &mut self,
-        name: Name,
-        service: Option<Service>,
-        touched: &mut impl FnMut(&Name),
-    ) {
+    fn set_service(&mut self, name: Name, service: Option<Service>, touched: &mut Touched) {
         if self.service(&name) == service.as_ref() {
             return;
         }
-        touched(&name);
+        touched(&name, None);
         match service {
             Some(service) => self.services.insert(name, service.into()),
             None => self.services.remove(&name),
         };
     }
 
-    fn set_slice(&mut self, name: Name, slice: Option<Slice>, touched: &mut impl FnMut(&Name)) {
+    fn set_slice(&mut self, name: Name, slice: Option<Slice>, touched: &mut Touched) {
         let owner = self.service_of_slice.get(&name);
-        if owner.and_then(|owner| self.slices(owner).iter().find(|slice| slice.name == name))
-            == slice.as_ref()
-        {
+        let siblings = owner.and_then(|owner| self.slices.get_mut(owner));
+        let held = siblings.and_then(|all| all.iter_mut().find(|slice| slice.name == name));
+        if held.as_deref() == slice.as_ref() {
             return;
+        }
+        if let (Some(held), Some(slice)) = (held, &slice)
+            && held.service == slice.service
+        {
+            let former = held.clone();
+            (held.ports, held.endpoints) = (slice.ports.clone(), slice.endpoints.clone());
+            return touched(&held.service, Some(former));
         }
         // A slice's label can change, so it may be leaving another Service.
         if let Some(owner) = self.service_of_slice.remove(&name)
@@ -89,14 +94,14 @@ impl Cluster {
             if siblings.is_empty() {
                 self.slices.remove(&owner);
             }
-            touched(&owner);
+            touched(&owner, None);
         }
         if let Some(mut slice) = slice {
             // One allocation for the Service's name, however many places hold it.
             if let Some((shared, _)) = self.services.get_key_value(&slice.service) {
                 slice.service = shared.clone();
             }
-            touched(&slice.service);
+            touched(&slice.service, None);
             self.service_of_slice.insert(name, slice.service.clone());
             let siblings = self.slices.entry(slice.service.clone()).or_default();
             siblings.insert(
@@ -106,7 +111,7 @@ impl Cluster {
         }
     }
 
-    fn replace(&mut self, listing: Listing, touched: &mut impl FnMut(&Name)) {
+    fn replace(&mut self, listing: Listing, touched: &mut Touched) {
         fn unlisted<'a>(
             known: impl Iterator<Item = &'a Name>,
             listed: impl Iterator<Item = &'a Name>,

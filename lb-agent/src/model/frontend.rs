@@ -88,6 +88,14 @@ pub struct Pool {
     pub fail_open: bool,
 }
 
+/// Which of the backends that a frontend has so far give way to those of its new pool.
+#[derive(Debug)]
+pub enum Replaces {
+    All,
+    /// Those of some slices. The new pool is what these slices now hold, and all others stay.
+    Only(Pool),
+}
+
 /// Where a backend runs, which decides how far its failed probes can be trusted.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Placement {

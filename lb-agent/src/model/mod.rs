@@ -13,7 +13,7 @@ mod objects;
 pub use address::{Backend, Protocol, SocketAddress};
 pub use cluster::{Change, Cluster, Listing};
 pub use frontend::{
-    Affinity, Frontend, FrontendKind, Masquerade, Overflow, Placement, Pool, SourceFilter,
+    Affinity, Frontend, FrontendKind, Masquerade, Overflow, Placement, Pool, Replaces, SourceFilter,
 };
 pub use objects::{
     Check, CheckKind, Endpoint, Hints, Name, Node, NodeName, Service, ServicePort, Slice, SlicePort,

@@ -19,8 +19,10 @@ impl Reconciler {
             _ => None,
         };
         let (mut is_news, mut has_apiserver_news) = (is_listing, false);
-        self.cluster.apply(change, &mut |service| {
-            self.router.touch(service);
+        self.cluster.apply(change, &mut |service, former| {
+            // A frontend that did not fit lacks backends of other slices too.
+            let former = former.filter(|_| self.maps.overflows.is_empty());
+            self.router.on_change(service, former);
             is_news = true;
             has_apiserver_news |= service.parts() == APISERVER_SERVICE;
         });

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use crate::{
     health::{Outcome, Probe, Survey},
-    model::{Backend, Frontend, Name, NodeName, SocketAddress},
+    model::{Backend, Frontend, Name, NodeName, Replaces, SocketAddress},
     routing::HealthCheck,
     source::snapshot::Snapshot,
 };
@@ -24,7 +24,7 @@ pub enum Effect {
     WatchTraffic(Backend),
     UnwatchTraffic(Backend),
     /// Answer with [`super::Reconciler::on_programmed`].
-    Program(Name, Frontend),
+    Program(Name, Frontend, Replaces),
     Withdraw(SocketAddress),
     /// A batch of changes to the maps is complete.
     Commit,

@@ -182,7 +182,7 @@ impl Reconciler {
                     && node != self.node.name
                     && !self.monitor.is_tracking_node(&node)
                 {
-                    self.cluster.apply(Change::Node(node, None), &mut |_| {});
+                    self.cluster.apply(Change::Node(node, None), &mut |_, _| {});
                 }
             }
         }

@@ -136,9 +136,9 @@ impl Reconciler {
                 self.monitor.unlist(&backend, now);
                 Effect::UnwatchTraffic(backend)
             }
-            Update::Program(frontend) => {
+            Update::Program(frontend, replaces) => {
                 self.note_failing_open(service, &frontend);
-                Effect::Program(service.clone(), frontend)
+                Effect::Program(service.clone(), frontend, replaces)
             }
             Update::Withdraw(address) => {
                 self.maps.overflows.remove(&address);

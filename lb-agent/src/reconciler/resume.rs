@@ -28,7 +28,7 @@ impl Reconciler {
         let mut snapshot = snapshot.unwrap_or_else(Snapshot::empty);
         let mut cluster = Cluster::default();
         for change in snapshot.take_changes() {
-            cluster.apply(change, &mut |_| {});
+            cluster.apply(change, &mut |_, _| {});
         }
         let basis = if snapshot.partial {
             Basis::Nothing

@@ -3,8 +3,10 @@
 mod adopted;
 mod candidates;
 mod claims;
+mod edits;
 mod eviction;
 mod recovery;
+mod routed;
 mod router;
 mod service;
 

@@ -110,7 +110,7 @@ mod tests {
             slices: vec![slice("web", endpoints)],
         };
         let mut cluster = Cluster::default();
-        cluster.apply(Change::Listed(listing), &mut |_| {});
+        cluster.apply(Change::Listed(listing), &mut |_, _| {});
         cluster
     }
 

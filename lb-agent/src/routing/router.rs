@@ -10,11 +10,14 @@ use smallvec::SmallVec;
 use super::{
     adopted,
     claims::{Claim, Claims, Conflict},
+    edits::Edits,
     eviction::Evictions,
+    routed::Routed,
     service::{HealthCheck, Routes, route},
 };
 use crate::model::{
-    Backend, Cluster, Frontend, FrontendKind, Name, Node, Placement, Protocol, SocketAddress,
+    Backend, Cluster, Frontend, FrontendKind, Name, Node, Placement, Protocol, Replaces, Service,
+    Slice, SocketAddress,
 };
 
 /// A consequence of routing a Service again. They come in an order that is safe to apply.
@@ -26,7 +29,7 @@ pub enum Update {
         placement: Placement,
         judged: bool,
     },
-    Program(Frontend),
+    Program(Frontend, Replaces),
     Withdraw(SocketAddress),
     Forget(Backend),
     HealthCheck(Option<HealthCheck>),
@@ -38,6 +41,8 @@ pub enum Update {
 #[derive(Debug, Default)]
 pub struct Router {
     dirty: BTreeSet<Name>,
+    /// Services of which only some slices need to be routed, unless they are dirty too.
+    edited: BTreeMap<Name, Edits>,
     /// Services that are gone. They come last, so that an heir takes a frontend over without a gap.
     leaving: BTreeSet<Name>,
     routed: BTreeMap<Name, Routed>,
@@ -51,19 +56,17 @@ pub struct Router {
     adopted: BTreeMap<Name, Vec<Frontend>>,
 }
 
-/// What is needed to undo the routing of a Service.
-#[derive(Debug, Default)]
-struct Routed {
-    frontends: Box<[SocketAddress]>,
-    backends: Box<[(Backend, Placement)]>,
-    judged: bool,
-    has_health_check: bool,
-    has_check: bool,
-}
-
 impl Router {
     pub fn touch(&mut self, service: &Name) {
         self.dirty.insert(service.clone());
+    }
+
+    /// Takes what [`Cluster::apply`] tells.
+    pub fn on_change(&mut self, service: &Name, former: Option<Slice>) {
+        match former {
+            Some(slice) => self.edited.entry(service.clone()).or_default().note(slice),
+            None => self.touch(service),
+        }
     }
 
     pub fn touch_all(&mut self) {
@@ -116,13 +119,15 @@ impl Router {
             (None, Some(service)) => route(service, slices, node, health),
             (None, None) => Routes::default(),
         };
-        let ceded = routes.frontends.extract_if(.., |frontend| {
-            let address = &frontend.address.address;
-            self.local_addresses.contains(address)
-                && service.is_some_and(|service| service.cluster_ips.contains(address))
-        });
+        let is_ceded = |frontend: &mut _| service.is_some_and(|it| self.cedes(it, frontend));
+        let ceded = routes.frontends.extract_if(.., is_ceded);
         routes.ceded = ceded.map(|frontend| frontend.address).collect();
         routes
+    }
+
+    fn cedes(&self, service: &Service, frontend: &Frontend) -> bool {
+        let address = &frontend.address.address;
+        self.local_addresses.contains(address) && service.cluster_ips.contains(address)
     }
 
     fn next_to_route(&mut self, cluster: &Cluster) -> Option<Name> {
@@ -142,7 +147,16 @@ impl Router {
         node: &Node,
         health: &dyn Evictions,
     ) -> Option<(Name, Vec<Update>)> {
+        if self.dirty.is_empty()
+            && let Some((name, edits)) = self.edited.pop_first()
+        {
+            if let Some(updates) = self.route_edits(&name, edits, cluster, node, health) {
+                return Some((name, updates));
+            }
+            self.dirty.insert(name);
+        }
         let name = self.next_to_route(cluster)?;
+        self.edited.remove(&name);
         let (service, routes) = (
             cluster.service(&name),
             self.route(&name, cluster, node, health),
@@ -172,7 +186,7 @@ impl Router {
         };
         for frontend in routes.frontends {
             if self.claim(frontend.address, claim(frontend.kind), &mut updates) {
-                updates.push(Update::Program(frontend));
+                updates.push(Update::Program(frontend, Replaces::All));
             }
         }
         // These stay claimed, or another Service could capture them as external IPs.
@@ -206,6 +220,50 @@ impl Router {
             self.routed.insert(name.clone(), new);
         }
         Some((name, updates))
+    }
+
+    /// Returns `None`, having changed nothing, if the whole Service has to be routed.
+    fn route_edits(
+        &mut self,
+        name: &Name,
+        edits: Edits,
+        cluster: &Cluster,
+        node: &Node,
+        health: &dyn Evictions,
+    ) -> Option<Vec<Update>> {
+        let service = (cluster.service(name)).filter(|_| !self.adopted.contains_key(name))?;
+        let parts = edits.separate(service, cluster.slices(name))?;
+        let [before, after] = parts.map(|slices| route(service, &slices, node, health));
+        // How many backends may be evicted depends on how many there are.
+        let mut backends = self
+            .routed
+            .get(name)?
+            .backends
+            .iter()
+            .chain(&after.backends);
+        if backends.any(|(backend, _)| health.eviction(backend).is_some()) {
+            return None;
+        }
+
+        let mut whole = self.routed.remove(name)?;
+        let [old, new] = [before.backends, after.backends].map(|backends| Routed {
+            backends: backends.into(),
+            judged: whole.judged,
+            ..Routed::default()
+        });
+        let mut updates = Vec::new();
+        self.track_new_backends(name, &old, &new, &mut updates);
+        for (former, frontend) in before.frontends.into_iter().zip(after.frontends) {
+            let is_ours =
+                self.owner(&frontend.address) == Some(name) && !self.cedes(service, &frontend);
+            if is_ours && former.pool != frontend.pool {
+                updates.push(Update::Program(frontend, Replaces::Only(former.pool)));
+            }
+        }
+        self.forget_old_backends(name, &old, &new, &mut updates);
+        whole.replace(&old, new);
+        self.routed.insert(name.clone(), whole);
+        Some(updates)
     }
 
     /// Returns whether the claim wins.
@@ -381,28 +439,5 @@ impl Router {
             frontends.into_iter().map(move |frontend| (name, frontend))
         })
         .filter(|(name, frontend)| self.owner(&frontend.address) == Some(name))
-    }
-}
-
-impl Routed {
-    /// Each backend with its placement, and that which it has in `other`, in one pass over both.
-    fn beside<'a>(
-        &'a self,
-        other: &'a Self,
-    ) -> impl Iterator<Item = (&'a Backend, &'a Placement, Option<&'a Placement>)> {
-        let mut others = other.backends.iter().peekable();
-        self.backends.iter().map(move |(backend, placement)| {
-            while others.next_if(|(other, _)| other < backend).is_some() {}
-            let same = others.next_if(|(other, _)| other == backend);
-            (backend, placement, same.map(|(_, placement)| placement))
-        })
-    }
-
-    fn placement(&self, backend: &Backend) -> Option<&Placement> {
-        let index = self
-            .backends
-            .binary_search_by_key(backend, |(backend, _)| *backend)
-            .ok()?;
-        Some(&self.backends[index].1)
     }
 }

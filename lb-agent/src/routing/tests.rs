@@ -211,17 +211,46 @@ fn a_change_routes_only_its_own_service() {
             slices,
         })
     };
-    cluster.apply(listing(vec![]), &mut |name| router.touch(name));
+    cluster.apply(listing(vec![]), &mut |name, former| {
+        router.on_change(name, former)
+    });
     assert_eq!(drain(&mut router, &cluster).len(), 100);
 
-    cluster.apply(listing(vec![slice("s7", pods(2))]), &mut |name| {
-        router.touch(name)
+    cluster.apply(listing(vec![slice("s7", pods(2))]), &mut |name, former| {
+        router.on_change(name, former)
     });
     let routed: Vec<_> = drain(&mut router, &cluster)
         .into_iter()
         .map(|(name, _)| name)
         .collect();
     assert_eq!(routed, [name("s7")]);
+}
+
+#[test]
+fn an_edit_routes_only_its_own_slice() {
+    let (mut cluster, mut router) = (Cluster::default(), Router::default());
+    let mut apply = |change| {
+        cluster.apply(change, &mut |name, former| router.on_change(name, former));
+        drain(&mut router, &cluster).remove(0).1
+    };
+    let holding = |text, pod: usize| {
+        let slice = Slice {
+            name: name(text),
+            ..slice("web", [pods(3).remove(pod - 1)])
+        };
+        Change::Slice(name(text), Some(slice))
+    };
+    apply(Change::Service(name("web"), Some(web())));
+    apply(holding("first", 1));
+    apply(holding("second", 2));
+
+    let updates = apply(holding("second", 3));
+
+    let [_, Update::Program(frontend, Replaces::Only(former)), _] = &updates[..] else {
+        panic!("{updates:?}");
+    };
+    assert_eq!(former.backends, [certain(2).0]);
+    assert_eq!(frontend.pool.backends, [certain(3).0]);
 }
 
 #[test]
@@ -239,7 +268,7 @@ fn a_service_takes_over_an_adopted_frontend_without_a_gap() {
             services: vec![web()],
             slices: vec![slice("web", pods(1))],
         }),
-        &mut |name| router.touch(name),
+        &mut |name, former| router.on_change(name, former),
     );
     router.release_adopted();
 
@@ -278,14 +307,16 @@ fn a_cluster_ip_that_is_left_to_the_node_is_not_anothers_to_take() {
         services: vec![web(), thief],
         slices: vec![slice("web", pods(1)), slice("thief", pods(2))],
     };
-    cluster.apply(Change::Listed(listing), &mut |name| router.touch(name));
+    cluster.apply(Change::Listed(listing), &mut |name, former| {
+        router.on_change(name, former)
+    });
     drain(&mut router, &cluster);
 
     router.set_local_addresses(&[address].into(), &cluster);
 
     let updates = drain(&mut router, &cluster);
     let last = (updates.iter().flat_map(|(_, updates)| updates)).rfind(|update| match update {
-        Update::Program(frontend) => frontend.address.address == address,
+        Update::Program(frontend, _) => frontend.address.address == address,
         Update::Withdraw(frontend) => frontend.address == address,
         _ => false,
     });

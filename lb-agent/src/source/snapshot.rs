@@ -364,7 +364,7 @@ mod tests {
             let body = mutate(body(), edits);
             if let Ok(mut snapshot) = decode_body(&body) {
                 let (mut cluster, mut router) = (Cluster::default(), crate::routing::Router::default());
-                snapshot.take_changes().for_each(|change| cluster.apply(change, &mut |service| router.touch(service)));
+                snapshot.take_changes().for_each(|change| cluster.apply(change, &mut |service, _| router.touch(service)));
                 while router.poll(&cluster, &Node::named("worker-1"), &snapshot.health).is_some() {}
                 let again = Snapshot { health: snapshot.health, ..Snapshot::of(&cluster, "worker-1") };
                 prop_assert!(decode_body(&serde_json::to_vec(&again).unwrap()).is_ok());

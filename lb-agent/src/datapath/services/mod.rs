@@ -8,6 +8,7 @@ mod audit;
 mod entry;
 #[cfg(test)]
 pub mod fake;
+mod slots;
 #[cfg(test)]
 mod tests;
 
@@ -17,7 +18,10 @@ use anyhow::Result;
 use foldhash::{HashMap, HashSet};
 use lb_common::{Audience, Backend, Frontend as Value, FrontendKey, MemberKey, SlotKey, maps};
 
-use self::entry::{Entry, RangeKey};
+use self::{
+    entry::{Entry, RangeKey},
+    slots::Layout,
+};
 use super::{
     Fill, encode,
     maps::{
@@ -25,7 +29,7 @@ use super::{
         table::{Map, Table},
     },
 };
-use crate::model::{self, Frontend, Overflow, SocketAddress};
+use crate::model::{self, Frontend, Overflow, Replaces, SocketAddress};
 
 /// A frontend that does not fit whole leaves this fraction of `lb_backends` to those that do.
 const RESERVE_DIVISOR: usize = 8;
@@ -63,7 +67,11 @@ impl ServiceMaps {
     }
 
     /// Returns whether anything changed, and what did not fit.
-    pub fn program(&mut self, frontend: &Frontend) -> (bool, Option<Overflow>) {
+    pub fn program(
+        &mut self,
+        frontend: &Frontend,
+        replaces: &Replaces,
+    ) -> (bool, Option<Overflow>) {
         let [key, inside_key] = encode::frontend_keys(&frontend.address);
         let (entry, inside) = Entry::of(frontend);
         let is_new = |key| usize::from(!self.wanted.contains_key(key));
@@ -81,8 +89,9 @@ impl ServiceMaps {
         // The main entry points to the inside one, so that comes first and goes last.
         let mut overflow = None;
         let has_inside = inside.is_some();
-        let mut changed = inside.is_some_and(|inside| self.set(inside_key, inside, &mut overflow));
-        changed |= self.set(key, entry, &mut overflow);
+        let mut changed = inside
+            .is_some_and(|inside| self.set(inside_key, inside, &Replaces::All, &mut overflow));
+        changed |= self.set(key, entry, replaces, &mut overflow);
         changed |= !has_inside && self.remove(&inside_key);
         (changed, overflow)
     }
@@ -93,12 +102,31 @@ impl ServiceMaps {
         }
     }
 
-    fn set(&mut self, key: FrontendKey, mut new: Entry, overflow: &mut Option<Overflow>) -> bool {
+    fn set(
+        &mut self,
+        key: FrontendKey,
+        mut new: Entry,
+        replaces: &Replaces,
+        overflow: &mut Option<Overflow>,
+    ) -> bool {
         let old = self.wanted.remove(&key);
         let exists = old.is_some();
         let old = old.unwrap_or_default();
         self.used.subtract(&old);
-        new.slots = arrange(&old.slots, &new.slots, self.room_for(&old, &new, overflow));
+        let leaving: Option<HashSet<_>> = match replaces {
+            Replaces::All => None,
+            Replaces::Only(pool) => {
+                let backends = pool.backends.iter().chain(&pool.draining);
+                Some(backends.map(encode::backend).collect())
+            }
+        };
+        let stays = |backend: &_| leaving.as_ref().is_some_and(|set| !set.contains(backend));
+        let layout = Layout::new(&old.slots, stays, &new.slots);
+        let room = self.room_for(&old, layout.wanted(), overflow);
+        new.slots = layout.fill(room);
+        let draining = old.draining.iter().filter(|(backend, _)| stays(backend));
+        new.draining = draining.chain(&new.draining).copied().collect();
+        new.draining.sort_unstable();
         new.value.backends = new.slots.len() as u32;
         if !new.draining.is_empty() && new.slots.len() + new.draining.len() > self.free_backends() {
             new.draining = Box::default();
@@ -125,9 +153,8 @@ impl ServiceMaps {
     }
 
     /// How many backends the entry may have. `old` is not counted in `used`.
-    fn room_for(&self, old: &Entry, new: &Entry, overflow: &mut Option<Overflow>) -> usize {
-        let (capacity, wanted) = (self.backends.capacity(), new.slots.len());
-        let free = self.free_backends();
+    fn room_for(&self, old: &Entry, wanted: usize, overflow: &mut Option<Overflow>) -> usize {
+        let (capacity, free) = (self.backends.capacity(), self.free_backends());
         if wanted <= free {
             return wanted;
         }
@@ -306,33 +333,6 @@ impl Usage {
         self.draining -= entry.draining.len();
         self.sources -= entry.ranges.len();
     }
-}
-
-/// Lays out at most `room` of the backends `wanted`, moving as few as possible from their `old`
-/// slots: newcomers fill the holes, and failing those the last slots do.
-fn arrange(old: &[Backend], wanted: &[Backend], room: usize) -> Box<[Backend]> {
-    let mut unplaced: HashSet<_> = wanted.iter().collect();
-    // `None` for a hole. A crash in mid-move can leave a backend in two slots.
-    let mut slots: Vec<_> = old
-        .iter()
-        .map(|backend| unplaced.take(backend).copied())
-        .collect();
-    let kept = slots.iter().flatten().count();
-    let count = wanted.len().min(room);
-
-    let mut newcomers: Vec<_> = unplaced.into_iter().copied().collect();
-    newcomers.sort_unstable();
-    newcomers.truncate(count.saturating_sub(kept));
-    let displaced = slots
-        .split_off(count.min(slots.len()))
-        .into_iter()
-        .flatten();
-    let mut fillers = displaced.chain(newcomers);
-    slots.resize(count, None);
-    slots
-        .into_iter()
-        .filter_map(|slot| slot.or_else(|| fillers.next()))
-        .collect()
 }
 
 /// The copy already says what should be there, so the next audit finishes the job.

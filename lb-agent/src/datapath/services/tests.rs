@@ -10,10 +10,10 @@ use super::{
 };
 use crate::{
     model::{
-        Change, Cluster, Endpoint, Node, Protocol, Service, ServicePort, Slice, SlicePort,
+        Change, Cluster, Endpoint, Hints, Node, Protocol, Service, ServicePort, Slice, SlicePort,
         fixtures::*,
     },
-    routing::{NoEvictions, Router, Update},
+    routing::{Eviction, NoEvictions, Router, Update},
 };
 
 struct Proxy {
@@ -21,6 +21,7 @@ struct Proxy {
     maps: ServiceMaps,
     cluster: Cluster,
     router: Router,
+    evicted: BTreeMap<model::Backend, Eviction>,
     tracked: BTreeSet<model::Backend>,
     overflows: Vec<(model::Name, Overflow)>,
 }
@@ -33,6 +34,7 @@ impl Proxy {
             kernel,
             cluster: Cluster::default(),
             router: Router::default(),
+            evicted: BTreeMap::new(),
             tracked: BTreeSet::new(),
             overflows: Vec::new(),
         }
@@ -41,6 +43,7 @@ impl Proxy {
     /// A fresh start on the same objects.
     fn afresh(&self) -> Self {
         let mut fresh = Self::new(ROOMY);
+        fresh.evicted = self.evicted.clone();
         let (services, slices) = (
             self.cluster
                 .services()
@@ -53,21 +56,22 @@ impl Proxy {
     }
 
     fn apply(&mut self, change: Change) {
-        self.cluster
-            .apply(change, &mut |service| self.router.touch(service));
+        self.cluster.apply(change, &mut |service, former| {
+            self.router.on_change(service, former)
+        });
         self.route();
     }
 
     fn route(&mut self) {
         while let Some((service, updates)) =
             self.router
-                .poll(&self.cluster, &Node::named("n0"), &NoEvictions)
+                .poll(&self.cluster, &Node::named("n0"), &self.evicted)
         {
             for update in updates {
                 match update {
-                    Update::Program(frontend) => self.overflows.extend(
+                    Update::Program(frontend, replaces) => self.overflows.extend(
                         self.maps
-                            .program(&frontend)
+                            .program(&frontend, &replaces)
                             .1
                             .map(|overflow| (service.clone(), overflow)),
                     ),
@@ -137,6 +141,49 @@ fn changes() -> impl Strategy<Value = Vec<Change>> {
     vec(prop_oneof![service, slice], 1..30)
 }
 
+prop_compose! {
+    /// Slice `n` of the Service `s0`. It is mostly one that can be routed apart from the others.
+    fn part(n: u8)(
+        pods in vec((0..6u8, prop::bool::weighted(0.03), prop::bool::weighted(0.7)), 1..4),
+        has_hints in prop::bool::weighted(0.15),
+    ) -> Change {
+        let endpoints = pods.into_iter().map(|(pod, is_shared, ready)| {
+            let node = format!("n{}", pod % 3);
+            let hints = Hints { nodes: [node.as_str().into()].into(), ..Hints::default() };
+            let address = if is_shared { "10.0.9.0".into() } else { format!("10.0.{n}.{pod}") };
+            let hints = has_hints.then(|| hints.into());
+            Endpoint { ready, terminating: !ready, hints, ..endpoint(&address, &node) }
+        });
+        let ports = [Protocol::Tcp, Protocol::Udp].map(|protocol| SlicePort { name: "".into(), protocol, port: 8080 });
+        let name = name(&format!("e{n}"));
+        Change::Slice(name.clone(), Some(Slice { name, ports: ports.into(), ..slice("s0", endpoints) }))
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(1000))]
+
+    #[test]
+    fn edits_of_slices_leave_the_maps_of_a_fresh_start(
+        service in any_service(0),
+        edits in vec(vec((0..2u8).prop_flat_map(part), 1..3).prop_map(Change::Together), 1..20),
+        slow_pods in option::weighted(0.3, vec((0..2u8, 0..6u8), 1..8)),
+    ) {
+        let mut proxy = Proxy::new(ROOMY);
+        proxy.evicted.extend(slow_pods.into_iter().flatten().map(|(n, pod)| {
+            (tcp(&format!("10.0.{n}.{pod}"), 8080), Eviction::Doubtful { rank: 0 })
+        }));
+        proxy.apply(Change::Service(name("s0"), Some(service)));
+        for edit in edits {
+            proxy.apply(edit);
+            let fresh = proxy.afresh();
+            prop_assert_eq!(proxy.kernel.contents(), fresh.kernel.contents());
+            prop_assert_eq!(&proxy.tracked, &fresh.tracked);
+            prop_assert!(proxy.router.backends().eq(fresh.router.backends()));
+        }
+    }
+}
+
 proptest! {
     #![proptest_config(seeded(100))]
 
@@ -160,7 +207,7 @@ proptest! {
         let mut proxy = Proxy::new(ROOMY);
         for change in changes {
             let before = proxy.kernel.reachable();
-            proxy.cluster.apply(change, &mut |service| proxy.router.touch(service));
+            proxy.cluster.apply(change, &mut |service, former| proxy.router.on_change(service, former));
             let allowed = &before | &proxy.afresh().kernel.reachable();
             let kernel = proxy.kernel.clone();
             proxy.kernel.watch(Some(Box::new(move || assert!(kernel.reachable().is_subset(&allowed)))));

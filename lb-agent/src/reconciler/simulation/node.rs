@@ -190,8 +190,8 @@ impl SimulatedNode {
                 Effect::SetRevision(revision) => kernel.write(|| state.revision = revision),
                 Effect::SetVerdicts(verdicts) => kernel.write(|| state.verdicts = verdicts),
                 Effect::SetSynced => kernel.write(|| state.is_synced = true),
-                Effect::Program(service, frontend) => {
-                    let (_, overflow) = agent.maps.program(&frontend);
+                Effect::Program(service, frontend, replaces) => {
+                    let (_, overflow) = agent.maps.program(&frontend, &replaces);
                     agent
                         .reconciler
                         .on_programmed(service, frontend.address, overflow);

@@ -161,7 +161,7 @@ mod tests {
     /// `None` if the objects are ambiguous.
     fn follow(objects: &mut Objects, cluster: &mut Cluster) -> Option<Vec<Arc<Service>>> {
         for change in objects.report().ok()? {
-            cluster.apply(change, &mut |_| {});
+            cluster.apply(change, &mut |_, _| {});
         }
         Some(cluster.services().cloned().collect())
     }
