@@ -6,6 +6,7 @@ mod watch;
 
 use std::{
     collections::BTreeMap,
+    ffi::OsString,
     fs,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
@@ -24,7 +25,8 @@ const MAX_OBJECTS: usize = 1_000_000;
 /// The manifests under some paths, as last read.
 pub struct Manifests {
     paths: Vec<PathBuf>,
-    files: BTreeMap<PathBuf, File>,
+    /// By path, which is much slower to compare as a `Path`.
+    files: BTreeMap<OsString, File>,
     objects: Objects,
 }
 
@@ -36,6 +38,9 @@ struct File {
     error: Option<String>,
     objects: Vec<Id>,
 }
+
+/// Files by path, each with whether it is a link in a folder of manifests.
+type Found = BTreeMap<OsString, (Version, bool)>;
 
 /// Inode, size and change time. Following links makes it notice a ConfigMap's update.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -64,10 +69,30 @@ impl Manifests {
             .files
             .extract_if(.., |path, _| !found.contains_key(path));
         for (path, file) in gone {
-            self.objects.replace(&path, file.objects, Vec::new());
+            self.objects
+                .replace(path.as_ref(), file.objects, Vec::new());
         }
+        self.read(found, busy, warn);
+        Ok(())
+    }
+
+    /// Those of `paths`, if they are all known files and a change to them can concern no other.
+    fn list_only(&self, paths: &[PathBuf]) -> Option<Found> {
+        if self.paths.len() > 1 || self.files.values().any(|file| file.is_link) {
+            return None;
+        }
+        let look_at = |path: &PathBuf| {
+            let (known, _) = self.files.get_key_value(path.as_os_str())?;
+            let metadata = path.symlink_metadata().ok().filter(fs::Metadata::is_file)?;
+            Some((known.clone(), (metadata.into(), false)))
+        };
+        paths.iter().map(look_at).collect()
+    }
+
+    fn read(&mut self, found: Found, busy: &dyn Fn(&Path) -> bool, warn: &mut dyn FnMut(&str)) {
         for (path, (version, is_link)) in found {
             let file = self.files.entry(path.clone()).or_default();
+            let path = PathBuf::from(path);
             file.is_link = is_link;
             if file.version == version || busy(&path) {
                 continue;
@@ -84,7 +109,6 @@ impl Manifests {
                 file.objects = self.objects.replace(&path, old, entries);
             }
         }
-        Ok(())
     }
 
     fn broken_file(&self) -> Option<&str> {
@@ -92,14 +116,13 @@ impl Manifests {
     }
 
     /// A folder gives its own YAML and JSON files, but no hidden ones: those are editors' drafts.
-    /// Each comes with whether it is a link in such a folder.
-    fn list(&self) -> Result<BTreeMap<PathBuf, (Version, bool)>> {
+    fn list(&self) -> Result<Found> {
         let mut found = BTreeMap::new();
         for path in &self.paths {
             let unreadable = || format!("cannot read {}; check --from-file", shown(path));
             if !path.is_dir() {
                 let version = Version::of(path).with_context(unreadable)?;
-                found.insert(path.clone(), (version, false));
+                found.insert(path.into(), (version, false));
                 continue;
             }
             for entry in fs::read_dir(path).with_context(unreadable)? {
@@ -108,14 +131,13 @@ impl Manifests {
                     entry.path(),
                     entry.file_type().is_ok_and(|it| it.is_symlink()),
                 );
-                let is_manifest = path.extension().is_some_and(|extension| {
+                let name = entry.file_name();
+                let is_manifest = Path::new(&name).extension().is_some_and(|extension| {
                     EXTENSIONS
                         .iter()
                         .any(|known| extension.eq_ignore_ascii_case(known))
                 });
-                let is_hidden = path
-                    .file_name()
-                    .is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
+                let is_hidden = name.as_encoded_bytes().starts_with(b".");
                 if is_manifest
                     && !is_hidden
                     && let Ok(metadata) = if is_link {
@@ -125,7 +147,7 @@ impl Manifests {
                     }
                     && metadata.is_file()
                 {
-                    found.insert(path, (Version::from(metadata), is_link));
+                    found.insert(path.into(), (Version::from(metadata), is_link));
                 }
             }
         }

@@ -4,6 +4,7 @@ use std::{
     collections::{HashMap, HashSet},
     os::fd::AsFd,
     path::{Path, PathBuf},
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result};
@@ -43,6 +44,8 @@ pub fn watch(
         inotify,
         folders: HashMap::new(),
         being_written: HashSet::new(),
+        named: Vec::new(),
+        next_scan: Instant::now(),
         status,
     };
     std::thread::Builder::new()
@@ -57,13 +60,15 @@ struct Watcher {
     folders: HashMap<WatchDescriptor, PathBuf>,
     /// Files written to and not yet closed. Half a file may well be valid YAML.
     being_written: HashSet<PathBuf>,
+    /// What the events since the last reload have named.
+    named: Vec<PathBuf>,
+    next_scan: Instant,
     status: SharedStatus,
 }
 
 impl Watcher {
     fn run(mut self, changes: &mpsc::Sender<Change>) {
         while !changes.is_closed() {
-            self.watch_folders();
             match self.reload(changes) {
                 Ok(()) => self.status.succeeded(),
                 Err(error) => {
@@ -80,12 +85,23 @@ impl Watcher {
     }
 
     fn reload(&mut self, changes: &mpsc::Sender<Change>) -> Result<()> {
+        let named = self.manifests.list_only(&std::mem::take(&mut self.named));
+        let named = named.filter(|_| Instant::now() < self.next_scan);
+        if named.is_none() {
+            self.watch_folders();
+        }
         let is_busy = |path: &Path| {
             path.canonicalize()
                 .is_ok_and(|path| self.being_written.contains(&path))
         };
-        self.manifests
-            .refresh(&is_busy, &mut |warning| self.status.skipped(warning))?;
+        let warn = &mut |warning: &str| self.status.skipped(warning);
+        if let Some(found) = named {
+            self.manifests.read(found, &is_busy, warn);
+        } else {
+            self.next_scan = Instant::now();
+            self.manifests.refresh(&is_busy, warn)?;
+            self.next_scan += Duration::from_millis(RESCAN_MILLIS.into());
+        }
         for change in self.manifests.changes()? {
             changes.blocking_send(change)?;
         }
@@ -102,8 +118,9 @@ impl Watcher {
             | AddWatchFlags::IN_DELETE
             | AddWatchFlags::IN_MOVE;
         let Manifests { paths, files, .. } = &self.manifests;
-        let links = files.iter().filter(|(_, file)| file.is_link);
-        let paths = (paths.iter().chain(links.map(|(path, _)| path)))
+        let links =
+            (files.iter()).filter_map(|(path, file)| file.is_link.then_some(Path::new(path)));
+        let paths = (paths.iter().map(PathBuf::as_path).chain(links))
             .filter_map(|path| path.canonicalize().ok());
         let folders: HashSet<_> = paths
             .filter_map(|path| {
@@ -134,8 +151,10 @@ impl Watcher {
                 self.being_written.clear();
             }
             let (Some(folder), Some(name)) = (self.folders.get(&event.wd), event.name) else {
+                self.next_scan = Instant::now();
                 continue;
             };
+            self.named.push(folder.join(&name));
             if event.mask.contains(AddWatchFlags::IN_MODIFY) {
                 self.being_written.insert(folder.join(name));
             } else {
