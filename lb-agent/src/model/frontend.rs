@@ -92,7 +92,8 @@ pub struct Pool {
 #[derive(Debug)]
 pub enum Replaces {
     All,
-    /// Those of some slices. The new pool is what these slices now hold, and all others stay.
+    /// Those of some slices, whose addresses no other slice has. The new pool is what these slices
+    /// now hold.
     Only(Pool),
 }
 

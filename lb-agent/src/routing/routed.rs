@@ -8,6 +8,7 @@ pub struct Routed {
     pub frontends: Box<[SocketAddress]>,
     pub backends: Box<[(Backend, Placement)]>,
     pub judged: bool,
+    pub has_evictions: bool,
     pub has_health_check: bool,
     pub has_check: bool,
 }

@@ -171,6 +171,7 @@ impl Router {
         claimed.sort_unstable();
         let new = Routed {
             frontends: claimed,
+            has_evictions: routes.has_evictions(health),
             backends: routes.backends.into(),
             judged,
             has_health_check: routes.health_check.is_some(),
@@ -235,13 +236,7 @@ impl Router {
         let parts = edits.separate(service, cluster.slices(name))?;
         let [before, after] = parts.map(|slices| route(service, &slices, node, health));
         // How many backends may be evicted depends on how many there are.
-        let mut backends = self
-            .routed
-            .get(name)?
-            .backends
-            .iter()
-            .chain(&after.backends);
-        if backends.any(|(backend, _)| health.eviction(backend).is_some()) {
+        if self.routed.get(name)?.has_evictions || after.has_evictions(health) {
             return None;
         }
 

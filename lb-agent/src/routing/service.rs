@@ -24,6 +24,12 @@ pub struct Routes {
     pub ceded: Vec<SocketAddress>,
 }
 
+impl Routes {
+    pub fn has_evictions(&self, health: &dyn Evictions) -> bool {
+        (self.backends.iter()).any(|(backend, _)| health.eviction(backend).is_some())
+    }
+}
+
 /// What a Service's health-check node port reports.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct HealthCheck {
@@ -42,7 +48,7 @@ pub fn route(service: &Service, slices: &[Slice], node: &Node, health: &dyn Evic
             .map(|port| health_check(port, service, slices, node, health)),
         ..Routes::default()
     };
-    for port in &service.ports {
+    for port in service.ports.iter() {
         for &cluster_ip in &service.cluster_ips {
             let members = candidates::members(slices, port, cluster_ip);
             PortRouter {
@@ -105,7 +111,7 @@ pub fn check_targets(
 /// Every endpoint of the Service as a backend, whether or not it may serve. Sorted, each once.
 pub fn endpoints_of<'a>(service: &Service, slices: &'a [Slice]) -> Vec<(Backend, &'a Endpoint)> {
     let mut all = Vec::new();
-    for port in &service.ports {
+    for port in service.ports.iter() {
         for &cluster_ip in &service.cluster_ips {
             all.extend(candidates::members(slices, port, cluster_ip));
         }

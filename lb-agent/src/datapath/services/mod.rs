@@ -113,14 +113,16 @@ impl ServiceMaps {
         let exists = old.is_some();
         let old = old.unwrap_or_default();
         self.used.subtract(&old);
+        let bits = |backend: &Backend| u128::from_ne_bytes(backend.address.octets);
         let leaving: Option<HashSet<_>> = match replaces {
             Replaces::All => None,
             Replaces::Only(pool) => {
                 let backends = pool.backends.iter().chain(&pool.draining);
-                Some(backends.map(encode::backend).collect())
+                Some(backends.map(|it| bits(&encode::backend(it))).collect())
             }
         };
-        let stays = |backend: &_| leaving.as_ref().is_some_and(|set| !set.contains(backend));
+        let stays =
+            |backend: &_| (leaving.as_ref()).is_some_and(|set| !set.contains(&bits(backend)));
         let layout = Layout::new(&old.slots, stays, &new.slots);
         let room = self.room_for(&old, layout.wanted(), overflow);
         new.slots = layout.fill(room);
