@@ -10,6 +10,15 @@ pub fn map_large_blocks_apart() {
     }
 }
 
+/// Lets each thread fill the holes that another has left. Call it before any thread is started.
+pub fn share_one_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it has no preconditions.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+    }
+}
+
 pub fn release_free_memory() {
     #[cfg(target_env = "gnu")]
     // SAFETY: it has no preconditions.

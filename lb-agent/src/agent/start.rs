@@ -47,6 +47,10 @@ pub struct Config {
 
 pub async fn run(config: Config) -> Result<()> {
     allocator::map_large_blocks_apart();
+    // The parser of manifests allocates so much that it is faster with a heap of its own.
+    if matches!(config.source, Source::Apiserver(_)) {
+        allocator::share_one_heap();
+    }
     let (terminate, interrupt) = (
         signal(SignalKind::terminate())?,
         signal(SignalKind::interrupt())?,

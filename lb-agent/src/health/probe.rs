@@ -11,8 +11,8 @@ const DNS_PORT: u16 = 53;
 pub enum Subject {
     Backend(Backend),
     Node(NodeName),
-    /// A Service's application probe, at one target.
-    Check(Name, Backend),
+    /// A Service's application probe, at one target. The box keeps the schedule's entries small.
+    Check(Box<(Name, Backend)>),
 }
 
 /// Without a `check`, a half-open handshake if `target` is TCP, a DNS query if it is UDP.

@@ -2,6 +2,7 @@
 
 use std::{fmt, net::IpAddr, sync::Arc};
 
+use arcstr::ArcStr;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
@@ -9,9 +10,9 @@ use super::{Protocol, is_default};
 
 /// `namespace/name`. Sources admit only the characters of DNS names, so it is safe to print.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Name(Arc<str>);
+pub struct Name(ArcStr);
 
-pub type NodeName = Arc<str>;
+pub type NodeName = ArcStr;
 
 impl Name {
     pub fn new(namespace: &str, name: &str) -> Self {
@@ -42,7 +43,7 @@ pub struct Service {
     #[serde(default, skip_serializing_if = "is_default")]
     pub created: u64,
     pub cluster_ips: Box<[IpAddr]>,
-    pub ports: Box<[ServicePort]>,
+    pub ports: Arc<[ServicePort]>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub external_ips: Box<[IpAddr]>,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -88,7 +89,7 @@ pub enum CheckKind {
     Grpc,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct ServicePort {
     #[serde(default, skip_serializing_if = "is_default")]
     pub name: Box<str>,
@@ -107,7 +108,7 @@ pub struct Slice {
     pub endpoints: Arc<[Endpoint]>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct SlicePort {
     #[serde(default, skip_serializing_if = "is_default")]
     pub name: Box<str>,

@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use k8s_openapi::jiff::Timestamp;
 use serde::{Deserializer, de::DeserializeOwned};
 
-use super::{annotations, printable, wire};
+use super::{annotations, printable, shared, wire};
 use crate::model::{
     Change, Endpoint, Hints, Name, Node, Protocol, Service, ServicePort, Slice, SlicePort,
 };
@@ -157,7 +157,7 @@ fn service(object: wire::Service, notes: &mut Vec<String>) -> Result<Change> {
         .ports
         .iter()
         .map(|port| service_port(port, kind != "ClusterIP", notes));
-    let ports: Box<[_]> = ports.collect::<Result<_>>()?;
+    let ports = shared::SERVICE_PORTS.get(&*ports.collect::<Result<Vec<_>>>()?);
     let service = Service {
         name: name.clone(),
         created: metadata
@@ -264,7 +264,7 @@ fn slice(object: wire::Slice, notes: &mut Vec<String>) -> Result<Change> {
     let slice = Slice {
         name: name.clone(),
         service,
-        ports: ports.collect::<Result<_>>()?,
+        ports: shared::SLICE_PORTS.get(&*ports.collect::<Result<Vec<_>>>()?),
         endpoints: usable.into(),
     };
     Ok(Change::Slice(name, Some(slice)))
@@ -280,7 +280,7 @@ fn endpoint(address: IpAddr, endpoint: wire::Endpoint) -> Result<Endpoint> {
         Some(text("endpoints.nodeName", &endpoint.node_name)?).filter(|name| !name.is_empty());
     Ok(Endpoint {
         address,
-        node: node.map(super::node_names::shared),
+        node: node.map(|name| shared::NODE_NAMES.get(name)),
         ready: endpoint.conditions.ready.unwrap_or(true),
         serving: endpoint.conditions.serving.unwrap_or(true),
         terminating: endpoint.conditions.terminating.unwrap_or(false),

@@ -4,7 +4,7 @@ mod annotations;
 pub mod apiserver;
 mod convert;
 pub mod files;
-mod node_names;
+mod shared;
 pub mod snapshot;
 mod wire;
 

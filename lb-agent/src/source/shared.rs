@@ -1,28 +1,48 @@
-//! One allocation for each node's name, however many endpoints are on that node.
+//! One allocation for a value that many objects repeat, such as a node's name or a list of ports.
 
-use std::{cell::RefCell, sync::Arc};
+use std::{
+    borrow::Borrow,
+    hash::Hash,
+    sync::{Arc, LazyLock, Mutex, PoisonError},
+};
 
 use foldhash::HashSet;
 
-use crate::model::NodeName;
+use crate::model::{NodeName, ServicePort, SlicePort};
 
-thread_local! {
-    static NAMES: RefCell<HashSet<NodeName>> = RefCell::default();
+pub static NODE_NAMES: Shared<NodeName> = Shared::new(|it| NodeName::strong_count(it) > Some(1));
+pub static SERVICE_PORTS: Shared<Arc<[ServicePort]>> = Shared::new(|it| Arc::strong_count(it) > 1);
+pub static SLICE_PORTS: Shared<Arc<[SlicePort]>> = Shared::new(|it| Arc::strong_count(it) > 1);
+
+pub struct Shared<P> {
+    pointers: LazyLock<Mutex<HashSet<P>>>,
+    is_held_elsewhere: fn(&P) -> bool,
 }
 
-pub fn shared(name: &str) -> NodeName {
-    NAMES.with_borrow_mut(|names| {
-        if let Some(known) = names.get(name) {
+impl<P: Clone + Eq + Hash> Shared<P> {
+    const fn new(is_held_elsewhere: fn(&P) -> bool) -> Self {
+        Self {
+            pointers: LazyLock::new(Mutex::default),
+            is_held_elsewhere,
+        }
+    }
+
+    pub fn get<'a, T: ?Sized + Eq + Hash>(&self, value: &'a T) -> P
+    where
+        P: Borrow<T> + From<&'a T>,
+    {
+        let mut pointers = self.pointers.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(known) = pointers.get(value) {
             return known.clone();
         }
-        // The set grows only once it has dropped the names that nothing else holds.
-        if names.len() == names.capacity() {
-            names.retain(|name| Arc::strong_count(name) > 1);
+        // The set grows only once it has dropped the values that nothing else holds.
+        if pointers.len() == pointers.capacity() {
+            pointers.retain(self.is_held_elsewhere);
         }
-        let new = NodeName::from(name);
-        names.insert(new.clone());
+        let new = P::from(value);
+        pointers.insert(new.clone());
         new
-    })
+    }
 }
 
 #[cfg(test)]
@@ -30,10 +50,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_name_is_shared_while_it_is_used_and_then_dropped() {
-        let (kept, gone) = (shared("kept"), Arc::downgrade(&shared("gone")));
-        (0..100).for_each(|n| drop(shared(&format!("node-{n}"))));
-        assert!(Arc::ptr_eq(&kept, &shared("kept")));
+    fn a_value_is_shared_while_it_is_used_and_then_dropped() {
+        let names = Shared::<Arc<str>>::new(|it| Arc::strong_count(it) > 1);
+        let (kept, gone) = (names.get("kept"), Arc::downgrade(&names.get("gone")));
+        (0..100).for_each(|n| drop(names.get(&format!("node-{n}"))));
+        assert!(Arc::ptr_eq(&kept, &names.get("kept")));
         assert!(gone.upgrade().is_none());
     }
 }

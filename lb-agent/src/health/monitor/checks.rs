@@ -44,7 +44,7 @@ impl Monitor {
     ) {
         let mut old = self.checks.remove(service).unwrap_or_default();
         let mut new = BTreeMap::new();
-        let subject = |target: &Backend| Subject::Check(service.clone(), *target);
+        let subject = |target: &Backend| Subject::Check((service.clone(), *target).into());
         let interval = self.pace(self.settings.interval, 1);
         for (check, target) in wanted
             .iter()
@@ -125,7 +125,7 @@ impl Monitor {
         let checked = self.checks.get_mut(service)?.get_mut(&target.address)?;
         checked.ticket = None;
         Some(Probe {
-            subject: Subject::Check(service.clone(), target),
+            subject: Subject::Check((service.clone(), target).into()),
             target,
             check: Some(checked.check.clone()),
             sent_at: now,

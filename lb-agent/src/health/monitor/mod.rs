@@ -262,8 +262,8 @@ impl Monitor {
             Subject::Node(node) => {
                 return self.on_node_outcome(node, probe, outcome, now, observer);
             }
-            Subject::Check(service, _) => {
-                return self.on_check_outcome(service, probe, outcome, now);
+            Subject::Check(check) => {
+                return self.on_check_outcome(&check.0, probe, outcome, now);
             }
             Subject::Backend(backend) => backend,
         };
@@ -316,7 +316,7 @@ impl Monitor {
         self.review_outliers(now, observer);
         let subject = self.schedule.poll(now)?;
         let (target, timeout) = match &subject {
-            Subject::Check(service, target) => return self.send_check(service, *target, now),
+            Subject::Check(check) => return self.send_check(&check.0, check.1, now),
             Subject::Node(node) => self.send_to_node(node, now)?,
             Subject::Backend(backend) => {
                 let record = self.backends.get_mut(backend)?;
