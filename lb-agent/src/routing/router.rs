@@ -130,14 +130,14 @@ impl Router {
         self.local_addresses.contains(address) && service.cluster_ips.contains(address)
     }
 
-    fn next_to_route(&mut self, cluster: &Cluster) -> Option<Name> {
+    fn next_dirty(&mut self, cluster: &Cluster) -> Option<Name> {
         while let Some(name) = self.dirty.pop_first() {
             if cluster.service(&name).is_some() || self.adopted.contains_key(&name) {
                 return Some(name);
             }
             self.leaving.insert(name);
         }
-        self.leaving.pop_first()
+        None
     }
 
     /// Routes one Service that was touched, and returns its name and what follows from that.
@@ -147,15 +147,17 @@ impl Router {
         node: &Node,
         health: &dyn Evictions,
     ) -> Option<(Name, Vec<Update>)> {
-        if self.dirty.is_empty()
-            && let Some((name, edits)) = self.edited.pop_first()
-        {
+        let name = if let Some(name) = self.next_dirty(cluster) {
+            name
+        } else if let Some((name, edits)) = self.edited.pop_first() {
             if let Some(updates) = self.route_edits(&name, edits, cluster, node, health) {
                 return Some((name, updates));
             }
             self.dirty.insert(name);
-        }
-        let name = self.next_to_route(cluster)?;
+            return self.poll(cluster, node, health);
+        } else {
+            self.leaving.pop_first()?
+        };
         self.edited.remove(&name);
         let (service, routes) = (
             cluster.service(&name),

@@ -254,6 +254,26 @@ fn an_edit_routes_only_its_own_slice() {
 }
 
 #[test]
+fn a_backend_that_moves_from_a_deleted_service_is_not_forgotten_on_the_way() {
+    let (mut cluster, mut router) = (Cluster::default(), Router::default());
+    let mut list = |services, slices| {
+        let listing = Change::Listed(Listing { services, slices });
+        cluster.apply(listing, &mut |name, former| router.on_change(name, former));
+        drain(&mut router, &cluster)
+    };
+    let slices = vec![slice("old", pods(2)), slice("web", pods(1))];
+    list(vec![service("old", "10.96.0.2"), web()], slices);
+
+    let routed = list(vec![web()], vec![slice("web", pods(2))]);
+
+    let mut updates = routed.iter().flat_map(|(_, updates)| updates);
+    assert!(
+        !updates.any(|update| matches!(update, Update::Forget(_))),
+        "{routed:?}"
+    );
+}
+
+#[test]
 fn a_service_takes_over_an_adopted_frontend_without_a_gap() {
     let (mut cluster, mut router) = (Cluster::default(), Router::default());
     let frontend = Frontend {
