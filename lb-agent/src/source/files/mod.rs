@@ -140,11 +140,7 @@ impl Manifests {
                 let is_hidden = name.as_encoded_bytes().starts_with(b".");
                 if is_manifest
                     && !is_hidden
-                    && let Ok(metadata) = if is_link {
-                        fs::metadata(&path)
-                    } else {
-                        entry.metadata()
-                    }
+                    && let Ok(metadata) = fs::metadata(&path)
                     && metadata.is_file()
                 {
                     found.insert(path.into(), (Version::from(metadata), is_link));

@@ -18,7 +18,7 @@ use super::{Manifests, shown};
 use crate::{model::Change, source::SharedStatus};
 
 /// Catches what inotify misses: a folder that was replaced, a network file system.
-const RESCAN_MILLIS: u16 = 1000;
+const RESCAN_GAP: Duration = Duration::from_secs(1);
 /// Lets a burst of renames finish, so that an object moving between files is not seen missing.
 const SETTLE_MILLIS: u16 = 10;
 const MAX_SETTLE_ROUNDS: usize = 50;
@@ -45,6 +45,7 @@ pub fn watch(
         folders: HashMap::new(),
         being_written: HashSet::new(),
         named: Vec::new(),
+        needs_scan: true,
         next_scan: Instant::now(),
         status,
     };
@@ -62,6 +63,8 @@ struct Watcher {
     being_written: HashSet<PathBuf>,
     /// What the events since the last reload have named.
     named: Vec<PathBuf>,
+    /// That is not known to be all that has changed.
+    needs_scan: bool,
     next_scan: Instant,
     status: SharedStatus,
 }
@@ -78,15 +81,19 @@ impl Watcher {
                     }
                 }
             }
-            if self.take_events(RESCAN_MILLIS) {
-                (0..MAX_SETTLE_ROUNDS).all(|_| self.take_events(SETTLE_MILLIS));
+            let until_scan = self.next_scan.saturating_duration_since(Instant::now());
+            if self.take_events(until_scan.as_millis() as u16 + 1)
+                && (0..MAX_SETTLE_ROUNDS).all(|_| self.take_events(SETTLE_MILLIS))
+            {
+                // The rest of the burst is unread.
+                self.needs_scan = true;
             }
         }
     }
 
     fn reload(&mut self, changes: &mpsc::Sender<Change>) -> Result<()> {
         let named = self.manifests.list_only(&std::mem::take(&mut self.named));
-        let named = named.filter(|_| Instant::now() < self.next_scan);
+        let named = named.filter(|_| !self.needs_scan && Instant::now() < self.next_scan);
         if named.is_none() {
             self.watch_folders();
         }
@@ -98,9 +105,11 @@ impl Watcher {
         if let Some(found) = named {
             self.manifests.read(found, &is_busy, warn);
         } else {
-            self.next_scan = Instant::now();
-            self.manifests.refresh(&is_busy, warn)?;
-            self.next_scan += Duration::from_millis(RESCAN_MILLIS.into());
+            let scanned = self.manifests.refresh(&is_busy, warn);
+            (self.needs_scan, self.next_scan) = (scanned.is_err(), Instant::now() + RESCAN_GAP);
+            // A new link may lead to another folder.
+            self.watch_folders();
+            scanned?;
         }
         for change in self.manifests.changes()? {
             changes.blocking_send(change)?;
@@ -151,7 +160,7 @@ impl Watcher {
                 self.being_written.clear();
             }
             let (Some(folder), Some(name)) = (self.folders.get(&event.wd), event.name) else {
-                self.next_scan = Instant::now();
+                self.needs_scan = true;
                 continue;
             };
             self.named.push(folder.join(&name));
