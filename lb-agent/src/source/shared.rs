@@ -8,11 +8,24 @@ use std::{
 
 use foldhash::HashSet;
 
-use crate::model::{NodeName, ServicePort, SlicePort};
+use crate::model::{Listing, NodeName, ServicePort, SlicePort};
 
 pub static NODE_NAMES: Shared<NodeName> = Shared::new(|it| NodeName::strong_count(it) > Some(1));
 pub static SERVICE_PORTS: Shared<Arc<[ServicePort]>> = Shared::new(|it| Arc::strong_count(it) > 1);
 pub static SLICE_PORTS: Shared<Arc<[SlicePort]>> = Shared::new(|it| Arc::strong_count(it) > 1);
+
+/// For objects that were read with a copy of their own of each value.
+pub fn deduplicate(listing: &mut Listing) {
+    for service in &mut listing.services {
+        service.ports = SERVICE_PORTS.get(&*service.ports);
+    }
+    for slice in &mut listing.slices {
+        slice.ports = SLICE_PORTS.get(&*slice.ports);
+        for endpoint in Arc::make_mut(&mut slice.endpoints) {
+            endpoint.node = endpoint.node.as_deref().map(|name| NODE_NAMES.get(name));
+        }
+    }
+}
 
 pub struct Shared<P> {
     pointers: LazyLock<Mutex<HashSet<P>>>,

@@ -15,7 +15,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::printable;
+use super::{printable, shared};
 use crate::{
     health::{Mode, SavedHealth},
     model::{Change, Cluster, Listing, Node, Service, Slice},
@@ -78,13 +78,14 @@ impl Snapshot {
 
     /// Moves the objects out, as the changes that bring an empty cluster to the saved state.
     pub fn take_changes(&mut self) -> impl Iterator<Item = Change> + use<> {
-        let listing = Listing {
+        let mut listing = Listing {
             services: std::mem::take(&mut self.services)
                 .into_iter()
                 .map(Arc::unwrap_or_clone)
                 .collect(),
             slices: std::mem::take(&mut self.slices),
         };
+        shared::deduplicate(&mut listing);
         let nodes = std::mem::take(&mut self.nodes)
             .into_iter()
             .map(|node| Change::Node(node.name.clone(), Some(node)));
