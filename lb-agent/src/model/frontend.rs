@@ -94,7 +94,7 @@ pub enum Replaces {
     All,
     /// Those of some slices, whose addresses no other slice has. The new pool is what these slices
     /// now hold.
-    Only(Pool),
+    Only(Box<Pool>),
 }
 
 /// Where a backend runs, which decides how far its failed probes can be trusted.

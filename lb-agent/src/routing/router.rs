@@ -254,7 +254,10 @@ impl Router {
             let is_ours =
                 self.owner(&frontend.address) == Some(name) && !self.cedes(service, &frontend);
             if is_ours && former.pool != frontend.pool {
-                updates.push(Update::Program(frontend, Replaces::Only(former.pool)));
+                updates.push(Update::Program(
+                    frontend,
+                    Replaces::Only(former.pool.into()),
+                ));
             }
         }
         self.forget_old_backends(name, &old, &new, &mut updates);
