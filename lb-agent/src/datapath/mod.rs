@@ -110,6 +110,7 @@ impl Datapath {
 
     /// Ends a batch of changes: UDP flows and sockets whose backend has gone are made to move.
     pub fn commit(&mut self) {
+        self.traffic.commit();
         let suspects = &mut self.traffic.suspects;
         let has_suspects = u8::from(!suspects.is_empty());
         if self.settings.get().has_suspects != has_suspects {

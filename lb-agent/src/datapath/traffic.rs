@@ -25,6 +25,8 @@ pub struct TrafficNotes {
     exchanges: Table<lb_common::Backend, lb_common::Exchanges>,
     pub(super) suspects: Suspects,
     wanted: BTreeSet<lb_common::Backend>,
+    /// Those of `wanted` that are written at the next commit, so that no frontend waits for them.
+    unwritten: Vec<lb_common::Backend>,
     /// Backends for which there is no room, here or in `lb_backends`. Probes alone judge them.
     waiting: BTreeSet<lb_common::Backend>,
 }
@@ -36,6 +38,7 @@ impl TrafficNotes {
             suspects: Suspects::new(maps)?,
             table: maps.table(maps::TRAFFIC),
             wanted: BTreeSet::new(),
+            unwritten: Vec::new(),
             waiting: BTreeSet::new(),
         })
     }
@@ -53,8 +56,7 @@ impl TrafficNotes {
     fn add(&mut self, key: lb_common::Backend) {
         if self.wanted.len() < self.table.capacity() && self.wanted.insert(key) {
             self.waiting.remove(&key);
-            // If this fails, the audit tries again.
-            let _ = self.table.put_new(&key, &Zeroable::zeroed());
+            self.unwritten.push(key);
         } else if !self.wanted.contains(&key) {
             self.waiting.insert(key);
         }
@@ -63,6 +65,14 @@ impl TrafficNotes {
     fn remove(&mut self, key: &lb_common::Backend) {
         if self.wanted.remove(key) {
             let _ = self.table.delete(key);
+        }
+    }
+
+    pub(super) fn commit(&mut self) {
+        let unwritten = std::mem::take(&mut self.unwritten);
+        for key in unwritten.iter().filter(|key| self.wanted.contains(key)) {
+            // If this fails, the audit tries again.
+            let _ = self.table.put_new(key, &Zeroable::zeroed());
         }
     }
 
