@@ -80,7 +80,10 @@ pub fn migrate_under_traffic() {
 
     // The cleanup removes IPVS's virtual servers, and with them the connections that it opened.
     drop(inherited);
-    output_of(node.command(tool("kube-proxy")).arg("--cleanup"), "").unwrap();
+    let clean_up = || output_of(node.command(tool("kube-proxy")).arg("--cleanup"), "");
+    // It starts with the chains of the iptables mode, to which those of this mode still refer.
+    assert!(clean_up().unwrap_err().contains("CHAIN_DEL failed"));
+    clean_up().unwrap();
     assert!(!node.run("ip link").contains("kube-ipvs0"));
     node.agent().wait_for_routes(web.cluster_ips());
     expect_alive(&ours);
