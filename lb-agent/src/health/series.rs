@@ -1,6 +1,6 @@
 //! The run of probes at one backend or node: what they have shown, and when the next is due.
 
-use std::time::Duration;
+use std::{ops::Range, time::Duration};
 
 use super::{
     Moment, Outcome, Settings,
@@ -17,6 +17,8 @@ const MAX_ALARM_DOUBLINGS: u8 = 3;
 const ALARMS_FORGOTTEN_AFTER: Duration = Duration::from_secs(5);
 /// For a target whose round trip is unknown, or may have grown past the usual time-out.
 const PATIENT_TIMEOUT: Duration = Duration::from_secs(1);
+/// When the kernel repeats a lost SYN: after a second, by a timer that may be an eighth late.
+const SYN_REPEATED: Range<Duration> = Duration::from_secs(1)..Duration::from_millis(1125);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Failure {
@@ -157,12 +159,20 @@ impl Series {
         }
     }
 
-    fn pass(&mut self, sent_at: Moment, round_trip: Duration) {
+    fn measure(&mut self, round_trip: Duration) {
+        // Karn's rule: an answer to a repeated segment says nothing of the target's distance.
+        if SYN_REPEATED.contains(&round_trip) {
+            return;
+        }
         let sample = u32::try_from(round_trip.as_micros())
             .unwrap_or(u32::MAX)
             .max(1);
         // Quick to rise and slow to fall, since too short a time-out is the costly mistake.
         self.round_trip_micros = sample.max(self.round_trip_micros - self.round_trip_micros / 8);
+    }
+
+    fn pass(&mut self, sent_at: Moment, round_trip: Duration) {
+        self.measure(round_trip);
         self.proven = true;
         self.passed_at = self.passed_at.max(sent_at);
         self.passes = self.passes.saturating_add(1);

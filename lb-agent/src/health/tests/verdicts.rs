@@ -42,6 +42,44 @@ fn traffic_finds_a_dead_node_at_any_point_of_the_probe_cycle() {
 }
 
 #[test]
+fn a_repeated_syn_does_not_delay_the_next_eviction() {
+    for is_returning in [false, true] {
+        for lossy in (100..1000).step_by(50) {
+            let mut world = World::new();
+            let web = world.add(tcp("10.1.0.1", 80), "n1");
+            if is_returning {
+                world.run(secs(3));
+                world.dead_nodes.insert("n1".into());
+                world.run(secs(3));
+                world.dead_nodes.clear();
+            }
+            world.repeated_until = world.now + ms(lossy);
+            world.run(secs(3));
+            assert_eq!(world.state(web), State::Healthy);
+
+            world.dead_nodes.insert("n1".into());
+            world.within(secs(1), |world| world.is_evicted(web));
+        }
+    }
+}
+
+#[test]
+fn a_distant_backend_is_given_time_also_after_an_outage() {
+    let mut world = World::new();
+    world.round_trip = ms(300);
+    let web = world.add(tcp("10.1.0.1", 80), "n1");
+    world.run(secs(30));
+    assert_eq!(world.evictions, []);
+
+    world.dead_nodes.insert("n1".into());
+    world.run(secs(5));
+    world.dead_nodes.clear();
+    world.run(secs(60));
+    assert_eq!(world.state(web), State::Healthy);
+    assert_eq!(world.evictions.len(), 1);
+}
+
+#[test]
 fn a_dead_node_takes_all_its_backends_and_brings_them_back() {
     let mut world = World::new();
     for n in 0..100 {

@@ -16,7 +16,6 @@ use crate::{
 };
 
 pub const HERE: &str = "n0";
-const ROUND_TRIP: Duration = Duration::from_millis(1);
 
 pub fn ms(millis: u64) -> Duration {
     Duration::from_millis(millis)
@@ -74,6 +73,9 @@ pub struct World {
     pub firewalled_nodes: BTreeSet<NodeName>,
     /// The chance that a probe or its answer is lost.
     pub loss: f64,
+    pub round_trip: Duration,
+    /// Probes lose their first SYN until then, and the kernel repeats it after a second.
+    pub repeated_until: Moment,
     /// Whether a survey's segments have a route.
     pub can_send: bool,
     /// Those whose connections the programs would reset now.
@@ -103,6 +105,8 @@ impl World {
             dead_nodes: BTreeSet::new(),
             firewalled_nodes: BTreeSet::new(),
             loss: 0.0,
+            round_trip: ms(1),
+            repeated_until: Moment::LONG_AGO,
             can_send: true,
             condemned: BTreeSet::new(),
             evictions: Vec::new(),
@@ -362,10 +366,15 @@ impl World {
             }
             Subject::Backend(backend) => self.pods[backend].policy.unwrap_or(self.reply(backend)),
         };
+        let took = if self.now < self.repeated_until {
+            secs(1)
+        } else {
+            self.round_trip
+        };
         let (delay, outcome) = match reply {
-            Reply::Answer => (ROUND_TRIP, Outcome::Passed(ROUND_TRIP)),
-            Reply::Refuse => (ROUND_TRIP, Outcome::Refused(ROUND_TRIP)),
-            Reply::Nothing => (probe.timeout, Outcome::TimedOut),
+            Reply::Answer if took <= probe.timeout => (took, Outcome::Passed(took)),
+            Reply::Refuse if took <= probe.timeout => (took, Outcome::Refused(took)),
+            _ => (probe.timeout, Outcome::TimedOut),
         };
         self.in_flight
             .insert((self.now + delay, self.rng.u64(..)), (probe, outcome));
