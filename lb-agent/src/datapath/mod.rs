@@ -1,6 +1,7 @@
 //! The kernel's side: loading and attaching the programs, and writing and auditing their maps.
 
 mod cleanup;
+mod cluster_ips;
 mod encode;
 mod flows;
 pub mod inspect;
@@ -37,7 +38,7 @@ pub use self::{
     flows::{FlowTables, Surveyor},
     network::{InterfaceStatus, Network, NodeSockets, TcStatus, XdpStatus},
     observe::{COUNTERS, Decision, Rings, Tally},
-    options::{Options, PinOptions, Switch},
+    options::{Options, PinOptions, Switch, cidr},
 };
 use self::{
     flows::SharedReport, leftovers::Leftover, maps::Maps, observe::Counters, pins::Pins,
@@ -66,7 +67,8 @@ pub struct Datapath {
     flow_report: SharedReport,
     sockets: SocketHooks,
     node_addresses: watch::Sender<Vec<IpAddr>>,
-    cluster_ips: mpsc::UnboundedSender<Vec<(IpAddr, bool)>>,
+    /// Tells the interface task which addresses have become or ceased to be ClusterIPs.
+    cluster_ips: mpsc::UnboundedSender<Vec<IpAddr>>,
     /// UDP frontends changed since the last commit.
     changed_udp: BTreeSet<SocketAddress>,
 }
@@ -121,7 +123,7 @@ impl Datapath {
             // Every flow comes by the slow path once, and those of suspects stay there.
             self.state.turn_route_epoch();
         }
-        let cluster_ips = self.vips.take_changes(&self.services);
+        let cluster_ips = self.vips.commit(&self.services);
         if !cluster_ips.is_empty() {
             // If the interface task has stopped, its status channel says so.
             let _ = self.cluster_ips.send(cluster_ips);

@@ -14,12 +14,13 @@ use std::{collections::BTreeSet, net::IpAddr};
 use anyhow::Result;
 use lb_common::{
     Settings, State,
-    maps::{SETTINGS, STATE},
+    maps::{CLUSTER_IPS, SETTINGS, STATE},
 };
 use tokio::sync::{mpsc, watch};
 
 use super::{
     Datapath, FlowTables, Network, Options, Rings, Surveyor,
+    cluster_ips::ClusterIps,
     flows::{self, SharedReport},
     leftovers::{self, Leftover},
     load, lock,
@@ -101,20 +102,22 @@ impl Datapath {
         }
         maps.install(is_young)?;
         let services = ServiceMaps::adopt(&maps)?;
-        let vips = Vips::adopt(&maps, &services)?;
+        let cluster_ips = ClusterIps::adopt(maps.table(CLUSTER_IPS))?;
+        let vips = Vips::adopt(&maps, &services, cluster_ips.clone())?;
 
         let rings = Rings::open(&maps, &mut ebpf)?;
         let sockets = SocketHooks::attach(&ebpf, cgroup, &maps, &pins)?;
         let flow_report = SharedReport::default();
         let (node_addresses, address_changes) = watch::channel(node_addresses);
-        let (cluster_ips, cluster_ip_changes) = mpsc::unbounded_channel();
+        let (cluster_ip_sender, cluster_ip_changes) = mpsc::unbounded_channel();
         let inputs = network::Inputs {
             options: options.clone(),
             state: state.clone(),
             settings: settings.clone(),
             flows: flow_report.clone(),
             node_addresses: address_changes,
-            cluster_ips: cluster_ip_changes,
+            cluster_ips,
+            cluster_ip_changes,
         };
         let network = network::spawn(ebpf, &maps, pins.clone(), inputs).await?;
 
@@ -139,7 +142,7 @@ impl Datapath {
             flow_report,
             sockets,
             node_addresses,
-            cluster_ips,
+            cluster_ips: cluster_ip_sender,
             changed_udp: BTreeSet::new(),
         };
         Ok((datapath, rings, network))

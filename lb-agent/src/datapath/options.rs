@@ -184,7 +184,7 @@ fn size() -> RangedU64ValueParser<u32> {
     RangedU64ValueParser::new().range(16..=1 << 26)
 }
 
-fn cidr(text: &str) -> Result<IpNet, String> {
+pub fn cidr(text: &str) -> Result<IpNet, String> {
     text.trim()
         .parse()
         .map(|cidr: IpNet| cidr.trunc())

@@ -9,6 +9,7 @@ use lb_common::{
 };
 
 use super::{
+    cluster_ips::ClusterIps,
     maps::{
         Maps,
         table::{Map, Table, reconcile},
@@ -18,6 +19,7 @@ use super::{
 use crate::model::{Frontend, FrontendKind, SocketAddress};
 
 pub struct Vips {
+    cluster_ips: ClusterIps,
     filter: Table<u32, FilterBlock>,
     /// What the filter should hold. A bit stays set until the next start.
     blocks: Vec<FilterBlock>,
@@ -29,11 +31,9 @@ pub struct Vips {
 
 impl Vips {
     /// Fills the filter for the frontends that an earlier agent left.
-    pub fn adopt(maps: &Maps, services: &ServiceMaps) -> io::Result<Self> {
-        let mut cluster_ips = BTreeSet::<IpAddr>::new();
-        (maps.table(maps::CLUSTER_IPS))
-            .scan(&mut |address, _| _ = cluster_ips.insert(address.into()))?;
+    pub fn adopt(maps: &Maps, services: &ServiceMaps, cluster_ips: ClusterIps) -> io::Result<Self> {
         let mut vips = Self {
+            cluster_ips,
             filter: maps.table(maps::VIP_FILTER),
             blocks: vec![[0; _]; FILTER_BLOCKS],
             others: BTreeSet::new(),
@@ -41,13 +41,13 @@ impl Vips {
         };
         for frontend in services.addresses() {
             vips.set_bit(frontend.address);
-            if !cluster_ips.contains(&frontend.address) {
+            if !vips.cluster_ips.contains(&frontend.address) {
                 vips.others.insert(frontend);
             }
         }
         // A crash may have come between a frontend's removal and that of its ClusterIP.
-        cluster_ips.retain(|address| !services.has_address(*address));
-        vips.changed = cluster_ips;
+        let cluster_ips = vips.cluster_ips.all().into_iter();
+        (vips.changed).extend(cluster_ips.filter(|address| !services.has_address(*address)));
         vips.audit()?;
         Ok(vips)
     }
@@ -90,15 +90,15 @@ impl Vips {
         (std::mem::replace(word, *word | mask) & mask == 0).then_some(block)
     }
 
-    /// The addresses that have changed, each with whether it is now a ClusterIP and nothing else.
-    pub fn take_changes(&mut self, services: &ServiceMaps) -> Vec<(IpAddr, bool)> {
+    /// Notes which addresses are ClusterIPs and nothing else, and returns those that have changed.
+    pub fn commit(&mut self, services: &ServiceMaps) -> Vec<IpAddr> {
         let changed = std::mem::take(&mut self.changed).into_iter();
         let is_cluster_ip = |address| {
             let mut frontends = services.addresses_at(address).peekable();
             frontends.peek().is_some() && frontends.all(|frontend| !self.others.contains(&frontend))
         };
         changed
-            .map(|address| (address, is_cluster_ip(address)))
+            .filter(|&address| self.cluster_ips.set(address, is_cluster_ip(address)))
             .collect()
     }
 

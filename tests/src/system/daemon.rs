@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::os::unix::process::CommandExt;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::sync::{Mutex, MutexGuard, PoisonError, mpsc};
@@ -9,7 +10,7 @@ use std::thread;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{Signal, kill};
-use nix::sys::wait::{Id, WaitPidFlag, waitid};
+use nix::sys::wait::{Id, WaitPidFlag, waitid, waitpid};
 use nix::unistd::Pid;
 
 use super::write_file;
@@ -17,6 +18,11 @@ use crate::{SETTLE, eventually};
 
 /// The soft limit that a service starts with.
 const SYSTEMD_DESCRIPTORS: u64 = 1024;
+
+#[cfg(target_arch = "x86_64")]
+const EPOLL_WAIT: libc::c_long = libc::SYS_epoll_wait;
+#[cfg(not(target_arch = "x86_64"))]
+const EPOLL_WAIT: libc::c_long = libc::SYS_epoll_pwait;
 
 /// A program with a log that spans its restarts. It is killed when dropped.
 pub struct Daemon {
@@ -108,6 +114,35 @@ impl Daemon {
     pub fn resume(&self) {
         self.signal(Signal::SIGCONT);
         self.state().paused = false;
+    }
+
+    /// Runs `meanwhile` while one of its threads, which was waiting for events, stands still.
+    pub fn with_stalled_thread(&self, name: &str, meanwhile: impl FnOnce()) {
+        let tasks = fs::read_dir(format!("/proc/{}/task", self.pid().expect("it runs")));
+        let read = |task: &PathBuf, file| fs::read_to_string(task.join(file)).unwrap_or_default();
+        let task = (tasks.expect("list threads").flatten())
+            .map(|task| task.path())
+            .find(|task| read(task, "comm").trim() == name)
+            .unwrap_or_else(|| panic!("{} has no thread {name}", self.name));
+        let id = task.file_name().and_then(|id| id.to_str()?.parse().ok());
+        let id: i32 = id.expect("a thread id");
+        // SAFETY: these requests take no pointers.
+        let trace = |request| assert_eq!(unsafe { libc::ptrace(request, id, 0usize, 0usize) }, 0);
+        // In any other place it might hold a lock.
+        eventually("the thread is caught waiting", SETTLE, || {
+            trace(libc::PTRACE_SEIZE);
+            trace(libc::PTRACE_INTERRUPT);
+            waitpid(Pid::from_raw(id), Some(WaitPidFlag::__WALL)).expect("it stops");
+            let call = read(&task, "syscall");
+            let is_waiting = call.starts_with(&format!("{EPOLL_WAIT} "));
+            if !is_waiting {
+                trace(libc::PTRACE_DETACH);
+            }
+            is_waiting.then_some(()).ok_or(call)
+        });
+        let outcome = catch_unwind(AssertUnwindSafe(meanwhile));
+        trace(libc::PTRACE_DETACH);
+        outcome.unwrap_or_else(|panic| resume_unwind(panic));
     }
 
     /// Its process id, unless it has exited.

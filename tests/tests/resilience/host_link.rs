@@ -1,7 +1,9 @@
 //! The link, rules and routes by which the node's own sockets reach ClusterIPs.
 
+use std::time::Duration;
+
 use lb_tests::Protocol::Tcp;
-use lb_tests::{Family, SETTLE, eventually};
+use lb_tests::{Failure, Family, SETTLE, eventually};
 use serde_json::Value;
 
 use crate::world::{PORT, World, from_files};
@@ -81,4 +83,22 @@ fn a_node_that_stops_forwarding_goes_back_to_the_socket_hooks() {
         w.node_sockets()["byHooks"] == 1
     });
     w.assert_node_is_served();
+}
+
+#[test]
+fn a_cluster_ip_refuses_for_just_as_long_as_its_service_exists_while_interfaces_wait() {
+    let w = World::start(from_files(), &[]);
+    let other = w.lab.service("other").port(Tcp, PORT, PORT);
+    let closed_port = w.client.dial(Tcp, other.cluster_ip(Family::V4, PORT + 1));
+    let comes_to_fail_with = |failure: Failure| {
+        eventually(&format!("a call fails with {failure:?}"), SETTLE, || {
+            closed_port.timeout(Duration::from_millis(200)).ask() == Err(failure.clone())
+        });
+    };
+    w.here().proxy().with_stalled_thread("interfaces", || {
+        w.lab.apply(&other);
+        comes_to_fail_with(Failure::Refused);
+        w.lab.delete(&other);
+        comes_to_fail_with(Failure::TimedOut);
+    });
 }

@@ -14,7 +14,6 @@ use std::{
 
 use anyhow::{Context, Result};
 use futures_util::TryStreamExt;
-use lb_common::{Address, ClusterIp};
 use rtnetlink::{
     Handle, RouteMessageBuilder,
     packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteMetric, RouteScope},
@@ -24,10 +23,7 @@ use super::{
     host_link::{PROTOCOL, TABLE, ignoring, io_error},
     rules, topology,
 };
-use crate::datapath::{
-    flows::SharedReport,
-    maps::table::{Map, Table, reconcile},
-};
+use crate::datapath::{cluster_ips::ClusterIps, flows::SharedReport};
 
 /// Routes added in one go. Between two batches, the kernel's events are read and pods are attached.
 const BATCH: usize = 64;
@@ -45,9 +41,7 @@ pub struct Path {
 
 pub struct HostRoutes {
     netlink: Handle,
-    map: Table<Address, u32>,
-    /// What the map should hold.
-    cluster_ips: BTreeMap<IpAddr, u32>,
+    cluster_ips: ClusterIps,
     /// The routes that the kernel has, each with whether it follows `path`.
     routes: BTreeMap<IpAddr, bool>,
     /// Addresses whose route or entry may have to change.
@@ -60,12 +54,9 @@ pub struct HostRoutes {
 }
 
 impl HostRoutes {
-    pub fn adopt(netlink: Handle, map: Table<Address, u32>) -> io::Result<Self> {
-        let mut cluster_ips = BTreeMap::new();
-        map.scan(&mut |address, value| _ = cluster_ips.insert(address.into(), value))?;
-        Ok(Self {
+    pub fn new(netlink: Handle, cluster_ips: ClusterIps) -> Self {
+        Self {
             netlink,
-            map,
             cluster_ips,
             routes: BTreeMap::new(),
             pending: BTreeSet::new(),
@@ -73,14 +64,12 @@ impl HostRoutes {
             has_rule: [false; 2],
             path: Path::default(),
             is_stale: true,
-        })
+        }
     }
 
     /// How many ClusterIPs are routed, and how many there are.
     pub fn counts(&self) -> (usize, usize) {
-        let values = self.cluster_ips.values();
-        let routed = values.filter(|value| **value == ClusterIp::ROUTED);
-        (routed.count(), self.cluster_ips.len())
+        self.cluster_ips.counts()
     }
 
     pub fn has_routes(&self) -> bool {
@@ -108,34 +97,16 @@ impl HostRoutes {
         self.is_stale |= std::mem::replace(&mut self.path, path) != path;
     }
 
-    /// An address that does not fit the map stays on the socket hooks.
-    pub fn set_cluster_ip(&mut self, address: IpAddr, is_cluster_ip: bool) {
-        if !is_cluster_ip {
-            if self.cluster_ips.remove(&address).is_some() {
-                // If this fails, the audit tries again.
-                let _ = self.map.delete(&address.into());
-                self.pending.insert(address);
-            }
-        } else if !self.cluster_ips.contains_key(&address)
-            && self.mark(address, ClusterIp::UNROUTED).is_ok()
-        {
-            self.pending.insert(address);
-        }
-    }
-
-    fn mark(&mut self, address: IpAddr, value: u32) -> io::Result<()> {
-        if self.cluster_ips.get(&address) != Some(&value) {
-            self.map.put(&address.into(), &value)?;
-            self.cluster_ips.insert(address, value);
-        }
-        Ok(())
+    /// These addresses have become ClusterIPs, or have ceased to be.
+    pub fn review(&mut self, addresses: Vec<IpAddr>) {
+        self.pending.extend(addresses);
     }
 
     /// Does a batch of what is pending. What fails is tried again after [`Self::suspect`].
     pub async fn work(&mut self) -> Result<()> {
         if std::mem::take(&mut self.is_stale) {
             self.has_rule = [false; 2];
-            self.pending.extend(self.cluster_ips.keys());
+            self.pending.extend(self.cluster_ips.all());
             self.routes.clear();
             self.read_routes().await?;
             self.pending.extend(self.routes.keys());
@@ -172,7 +143,7 @@ impl HostRoutes {
     }
 
     async fn settle(&mut self, address: IpAddr) -> Result<()> {
-        let is_cluster_ip = self.cluster_ips.contains_key(&address);
+        let is_cluster_ip = self.cluster_ips.contains(&address);
         let source = self.path.sources[usize::from(address.is_ipv6())];
         let routed = match source {
             Some(source) if is_cluster_ip || self.routes.contains_key(&address) => {
@@ -186,14 +157,7 @@ impl HostRoutes {
         } else {
             self.unused.entry(address).or_insert_with(Instant::now);
         }
-        if is_cluster_ip {
-            let value = if is_in_use {
-                ClusterIp::ROUTED
-            } else {
-                ClusterIp::UNROUTED
-            };
-            self.mark(address, value)?;
-        }
+        self.cluster_ips.set_routed(address, is_in_use)?;
         routed.map(drop)
     }
 
@@ -253,9 +217,7 @@ impl HostRoutes {
 
     /// Returns how many entries of the map had to be repaired.
     pub fn audit(&self) -> io::Result<u64> {
-        reconcile(&self.map, || {
-            (self.cluster_ips.iter()).map(|(address, value)| (Address::from(*address), *value))
-        })
+        self.cluster_ips.audit()
     }
 }
 

@@ -43,6 +43,7 @@ pub use self::{
 };
 use super::{
     Repairs,
+    cluster_ips::ClusterIps,
     flows::SharedReport,
     maps::{Maps, table::Table},
     options::{NodePortAddresses, Options, Switch},
@@ -60,8 +61,9 @@ pub struct Inputs {
     pub settings: Shared<Settings>,
     pub flows: SharedReport,
     pub node_addresses: watch::Receiver<Vec<IpAddr>>,
-    /// Addresses, each with whether it is now a ClusterIP and nothing else.
-    pub cluster_ips: mpsc::UnboundedReceiver<Vec<(IpAddr, bool)>>,
+    pub cluster_ips: ClusterIps,
+    /// Addresses that have been added to those, or removed.
+    pub cluster_ip_changes: mpsc::UnboundedReceiver<Vec<IpAddr>>,
 }
 
 /// Returns once the interfaces that exist now are attached.
@@ -71,10 +73,9 @@ pub async fn spawn(
     pins: Pins,
     inputs: Inputs,
 ) -> Result<watch::Receiver<Network>> {
-    let (interfaces, addresses, cluster_ips) = (
+    let (interfaces, addresses) = (
         Mirror::new(maps.table(maps::INTERFACES)),
         Mirror::new(maps.table(maps::ADDRESSES)),
-        maps.table(maps::CLUSTER_IPS),
     );
     let subnets = Mirror::new(Table::new(maps.get(maps::SUBNETS).clone()));
     let (status, network) = watch::channel(Network::default());
@@ -88,7 +89,7 @@ pub async fn spawn(
                 .await
                 .context("cannot list the node's interfaces")?;
             let attacher = Attacher::new(ebpf, pins, &inputs.options, watcher.handle())?;
-            let routes = HostRoutes::adopt(watcher.handle(), cluster_ips)?;
+            let routes = HostRoutes::new(watcher.handle(), inputs.cluster_ips.clone());
             let is_enabled = inputs.options.node_packet_nat == Switch::On;
             let mut task = Task {
                 host: Host::new(watcher.handle(), routes, is_enabled),
@@ -170,11 +171,9 @@ impl Task {
                     }
                     Err(_) => return,
                 },
-                changes = self.inputs.cluster_ips.recv() => match changes {
+                changes = self.inputs.cluster_ip_changes.recv() => match changes {
                     Some(changes) => {
-                        for (address, is_cluster_ip) in changes {
-                            self.host.routes.set_cluster_ip(address, is_cluster_ip);
-                        }
+                        self.host.routes.review(changes);
                         Ok(())
                     }
                     None => return,
