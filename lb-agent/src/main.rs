@@ -5,12 +5,14 @@
 //! [`agent`] is the shell of I/O around it.
 
 mod agent;
+mod announce;
 mod cli;
 mod datapath;
 mod doctor;
 mod health;
 mod model;
 mod netlink;
+mod peers;
 mod problem;
 mod reconciler;
 mod routing;

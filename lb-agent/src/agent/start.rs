@@ -13,6 +13,7 @@ use crate::{
     datapath::{self, Datapath, Repairs},
     health::{self, Clock, Mode, prober},
     model::NodeName,
+    peers,
     problem::NotReady,
     reconciler::{self, Reconciler},
     serve::{self, health::Readiness, metrics::Metrics, node_ports::HealthCheckPorts},
@@ -41,6 +42,8 @@ pub struct Config {
     pub datapath: datapath::Options,
     pub health_mode: Mode,
     pub health: health::Settings,
+    #[expect(dead_code, reason = "no task reads them yet")]
+    pub peers: peers::Options,
     pub healthz_address: SocketAddr,
     pub metrics_address: SocketAddr,
 }

@@ -14,6 +14,7 @@ use crate::{
     agent::{self, Config, Source},
     datapath,
     health::{self, Mode},
+    peers,
     source::{apiserver::Credentials, files::Manifests},
 };
 
@@ -79,6 +80,9 @@ pub struct Run {
 
     #[command(flatten, next_help_heading = "Health")]
     probes: health::Settings,
+
+    #[command(flatten, next_help_heading = "Load balancers")]
+    peers: peers::Options,
 }
 
 impl Run {
@@ -110,6 +114,7 @@ impl Run {
             datapath: self.datapath,
             health_mode: self.health,
             health: self.probes,
+            peers: self.peers,
             healthz_address: self.healthz_bind_address,
             metrics_address: self.metrics_bind_address,
         })
