@@ -1,4 +1,4 @@
-//! Netlink requests in the families for which `rtnetlink` has no messages: nftables and XFRM.
+//! Netlink requests in the families for which `rtnetlink` has no messages: nftables, conntrack and XFRM.
 
 use std::io;
 
@@ -17,9 +17,11 @@ pub fn dump(protocol: isize, kind: u16, body: &[u8], visit: impl FnMut(&[u8])) -
     exchange(protocol, kind, NLM_F_DUMP, body, visit)
 }
 
-/// Asks for one object, to learn whether it exists.
-pub fn get(protocol: isize, kind: u16, body: &[u8]) -> io::Result<()> {
-    exchange(protocol, kind, 0, body, |_| {})
+/// Asks for one object, and returns the body of the answer.
+pub fn get(protocol: isize, kind: u16, body: &[u8]) -> io::Result<Vec<u8>> {
+    let mut answer = Vec::new();
+    exchange(protocol, kind, 0, body, |body| answer = body.into())?;
+    Ok(answer)
 }
 
 fn exchange(
@@ -64,6 +66,12 @@ pub fn nftables(message: i32, family: u8, names: &[(u16, &str)]) -> (u16, Vec<u8
     // `struct nfgenmsg` comes first.
     let body = [vec![family, 0, 0, 0], emit(&names.as_slice())].concat();
     ((libc::NFNL_SUBSYS_NFTABLES << 8 | message) as u16, body)
+}
+
+/// Attributes one after the other, by their types and values.
+pub fn nest<const N: usize>(attributes: [(u16, Vec<u8>); N]) -> Vec<u8> {
+    let attributes = attributes.map(|(kind, value)| DefaultNla::new(kind, value));
+    emit(&attributes.as_slice())
 }
 
 fn emit(part: &impl Emitable) -> Vec<u8> {

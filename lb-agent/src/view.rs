@@ -14,6 +14,7 @@ use crate::{
     datapath::{InterfaceStatus, NodeSockets},
     health::Mode,
     model::{self, FrontendKind, Masquerade, Name, NodeName, Protocol, SocketAddress},
+    peers::Presence,
     routing::Conflict,
 };
 
@@ -47,6 +48,8 @@ views! {
         pub pool: Pool,
         /// For this node and its pods, under an external `Local` policy.
         pub inside: Option<Pool>,
+        #[serde(default)]
+        pub direct_return: bool,
     }
 
     pub struct Pool {
@@ -106,6 +109,9 @@ views! {
         pub health: Health,
         /// The Service's frontends whose slots hold it, as read from the kernel.
         pub in_maps: Vec<SocketAddress>,
+        /// How outside clients reach it, if the Service uses direct return.
+        #[serde(default)]
+        pub direct_return: Option<String>,
     }
 
     pub struct Status {
@@ -125,11 +131,31 @@ views! {
         /// An agent of an older release does not send it.
         #[serde(default)]
         pub node_sockets: NodeSockets,
+        /// `None` unless direct return or announcement is in use.
+        #[serde(default)]
+        pub segment: Option<Segment>,
         pub interfaces: Vec<InterfaceStatus>,
         pub maps: Vec<MapFill>,
         /// Every protocol is served, so this is always empty.
         pub unsupported: [(); 0],
         pub conflicts: Vec<Conflict>,
+    }
+
+    pub struct Segment {
+        pub interface: String,
+        pub address: IpAddr,
+        /// Without a key, messages are accepted only from a Node's own address.
+        pub has_key: bool,
+        pub peers: Vec<Peer>,
+    }
+
+    pub struct Peer {
+        pub node: NodeName,
+        pub address: IpAddr,
+        pub mac: String,
+        pub presence: Presence,
+        /// Whether this node hands flows to it.
+        pub takes_flows: bool,
     }
 
     pub struct Source {
@@ -208,6 +234,7 @@ impl Frontend {
             masquerade: frontend.masquerade,
             affinity_seconds: frontend.affinity.map(|affinity| affinity.seconds),
             source_ranges: frontend.sources.map(|sources| sources.ranges),
+            direct_return: frontend.own.is_some(),
             pool: frontend.pool.into(),
             inside: frontend.inside.map(Into::into),
         }

@@ -44,7 +44,7 @@ fn maps() -> Vec<String> {
 fn structures() -> Vec<String> {
     offsets! {
         State: route_epoch udp_epoch netns_cookie revision verdicts seed direct retry tracing synced pod_networks pod_masks;
-        Settings: secret host_ifindex opens_in_hash is_draining has_suspects has_subnets has_source_rules masquerades_all spare;
+        Settings: secret host_ifindex opens_in_hash is_draining has_suspects has_subnets has_source_rules masquerades_all spare segment_ifindex;
         FrontendKey: address port protocol audience;
         Frontend: backends affinity_seconds affinity_group masquerade has_inside drop_when_empty source_ranges node_denied retry fail_open spare;
         SlotKey: frontend slot;
@@ -77,6 +77,11 @@ fn structures() -> Vec<String> {
         Flow<Address>: to flags phase retries seen_at checked next_hop address_delta port_delta isn opened_at spare;
         Record<Ipv4>: from to flags protocol retries checked reply_position state;
         Record<Address>: from to flags protocol retries checked reply_position state;
+        Mac: octets spare;
+        Peer: address name;
+        Inquiry: tuple sequence acknowledgement last_hop protocol tcp_flags spare;
+        Handoff<Ipv4>: flow peer last_hop;
+        Handoff<Address>: flow peer last_hop;
         Bucket<Ipv4>: tags records;
         Bucket<Address>: tags records;
     }
@@ -131,6 +136,7 @@ fn the_stored_format_is_as_recorded() {
             UNRESOLVED XDP_TARGET HOST CONTESTED AWAITS_REPLY RESET_IN_DOUBT OPENED_AT_EGRESS),
         bits!(Status: ANSWERED ESTABLISHED CLOSED CLIENT_FIN SERVER_FIN RESET_IN_DOUBT CLASHED
             HAS_FALLBACK AWAITS_REPLY AWAITS_SECOND_REPLY STREAM DATAGRAMS),
+        vec![format!("worker-1 is {:#x}", NodeId::of("worker-1").id)],
         hashes::<Ipv4>("192.0.2.1", "10.96.0.1"),
         hashes::<Address>("2001:db8::1", "fd00:96::1"),
     ];

@@ -9,6 +9,7 @@
 
 mod address;
 mod checksum;
+mod direct;
 mod flow;
 #[cfg(test)]
 mod golden;
@@ -26,6 +27,7 @@ pub mod young;
 
 pub use address::{Address, Family, Ipv4};
 pub use checksum::Delta;
+pub use direct::{Handoff, Inquiry, Mac, NodeId, Peer};
 pub use flow::{Flow, FlowFlags, FlowKey, FragmentKey, Hook, NextHop, Phase, Ports, Tuple};
 pub use node::{
     CachedRoute, ClusterIp, HOST_LINK_MAC, Interface, NodePorts, Role, RouteKey, Settings, State,

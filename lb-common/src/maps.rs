@@ -44,6 +44,13 @@ macro_rules! with_maps {
             CONNECTED = "lb_connected": Lru<u64, Connection>, Programs, Sockets, 1;
             DATAGRAMS = "lb_datagrams": Lru<DatagramKey, L4Address>, Programs, Sockets, 1;
 
+            PEERS = "lb_peers": Hash<Mac, Peer>, Agent, Interfaces, 2;
+            OWNERS = "lb_owners": Hash<NodeId, Mac>, Agent, Interfaces, 2;
+            PLACEMENTS = "lb_placements": Hash<Address, NodeId>, Agent, Backends, 2;
+            HANDOFFS4 = "lb_handoffs4": Lru<FlowKey<Ipv4>, Handoff<Ipv4>>, Programs, Handoffs, 2;
+            HANDOFFS6 = "lb_handoffs6": Lru<FlowKey<Address>, Handoff<Address>>, Programs, Handoffs, 2;
+            INQUIRIES = "lb_inquiries": Ring<(), Inquiry>, Programs, Fixed(1 << 16), 2;
+
             TRAFFIC = "lb_traffic": Hash<Backend, Traffic>, Agent, Backends, 1;
             FAILURES = "lb_failures": FixedLru<ClientKey, Failure>, Programs, Fixed(4096), 1;
             SUSPECTS = "lb_suspects": Hash<Backend, Suspect>, Agent, Backends, 2;
@@ -69,7 +76,7 @@ pub const FILTER_BLOCKS: usize = (1 << FILTER_BITS) / FILTER_BLOCK_BITS;
 /// Backends whose hashes collide share a cursor, and come round to a port that much sooner.
 pub const CURSORS: usize = 1 << 14;
 pub const ROUTES: usize = 512;
-pub type ScratchMemory = [u64; 160];
+pub type ScratchMemory = [u64; 192];
 
 /// The programs reach a resizable map through an array of maps, named with this suffix.
 #[macro_export]
@@ -124,6 +131,8 @@ pub enum Size {
     ReplyLines,
     Affinities,
     Sockets,
+    /// One until direct return is in use.
+    Handoffs,
     /// Only an older layout has the map. It is read until its entries have been copied.
     Retired,
 }

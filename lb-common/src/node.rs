@@ -53,7 +53,9 @@ pub struct Settings {
     pub has_source_rules: u8,
     /// Pods are masqueraded on their way to a ClusterIP too.
     pub masquerades_all: u8,
-    pub spare: [u8; 6],
+    pub spare: [u8; 2],
+    /// The device that the node shares with its peers, or zero if no frontend has direct return.
+    pub segment_ifindex: u32,
 }
 
 /// Both ends of the node's own link have this address, so a frame is right in either direction.

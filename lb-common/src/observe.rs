@@ -140,6 +140,13 @@ pub enum Counter {
     ResetDead,
     /// A client's affinity is to an evicted backend, so its flow went to a sibling.
     Lent,
+    /// Packets that an entry node passed on unchanged.
+    PacketXdpHanded,
+    PacketTcHanded,
+    /// A segment of a connection whose owner is being asked for.
+    DropOwnerUnknown,
+    /// An answer from a node that the connection has been taken from.
+    DropStaleAnswer,
 }
 
 impl Counter {

@@ -22,6 +22,8 @@ impl Audience {
     pub const ANYONE: u8 = 0;
     /// This node and its pods, which an external `Local` policy does not bind.
     pub const INSIDE: u8 = 1;
+    /// The entry nodes that hand flows to this one. Only frontends with direct return have it.
+    pub const PEER: u8 = 2;
 }
 
 /// Value of `lb_frontends`. Fields of one byte are booleans, except `masquerade`.

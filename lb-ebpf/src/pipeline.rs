@@ -11,7 +11,7 @@ use crate::{
     context::{
         header::{Header, Part},
         packet_context::{Outcome, PacketContext, drop_as, epoch},
-        scratch::{Hint, Scratch, Workspace},
+        scratch::{Arrival, Duty, Hint, Scratch, Workspace},
     },
     flows::{filter, table},
     maps::{
@@ -25,7 +25,9 @@ use crate::{
         skb::Skb,
         xdp::Xdp,
     },
-    stages::{forward, fragments, icmp, liveness, plan, refuse, sctp, select, snat, track},
+    stages::{
+        entry, forward, fragments, icmp, liveness, owner, plan, refuse, sctp, select, snat, track,
+    },
 };
 
 /// How far the fast path got.
@@ -172,7 +174,9 @@ fn may_be_stray<P: Packet, A: Ip>(packet: &P, header: &Header<A>) -> bool {
     if P::HOOK == Hook::EGRESS {
         packet.mark().is_ours()
     } else {
+        // An owner's answer to a handshake has the frontend as its source.
         may_be_vip(&header.key.tuple.destination.widen())
+            || (header.has(SYN | RST) && may_be_vip(&header.key.tuple.source.widen()))
     }
 }
 
@@ -184,7 +188,8 @@ fn slow_path<P: Packet, A: Ip>(packet: &P) -> Verdict {
         return Verdict::Pass;
     };
     copy(&mut scratch.settings, settings);
-    scratch.stays_slow = false;
+    (scratch.stays_slow, scratch.place.is_handed) = (false, false);
+    (scratch.direct.arrival, scratch.direct.duty) = (Arrival::Elsewhere, Duty::None);
     if is_held_back(packet, header, scratch) {
         return Verdict::Drop;
     }
@@ -197,7 +202,14 @@ fn slow_path<P: Packet, A: Ip>(packet: &P) -> Verdict {
         now: now(),
         epoch: epoch(header),
     };
-    let has_flow = table::find(scratch, header);
+    let has_flow = if P::HOOK == Hook::INGRESS {
+        if is_on_segment(packet, scratch) {
+            entry::classify(packet, scratch);
+        }
+        entry::find(scratch, header)
+    } else {
+        table::find(scratch, header)
+    };
     // Errors and later fragments follow a flow, but have no part in its life.
     let is_error = !P::IS_XDP && icmp::is_icmp(header);
     let is_later_fragment = !P::IS_XDP && header.part == Part::Later;
@@ -209,12 +221,25 @@ fn slow_path<P: Packet, A: Ip>(packet: &P) -> Verdict {
         _ => decide(context, has_flow, scratch),
     };
     match outcome {
-        Outcome::Translate => deliver(context, scratch),
+        Outcome::Translate if P::HOOK == Hook::INGRESS && scratch.place.is_handed => {
+            entry::pass_on(context, scratch)
+        }
+        Outcome::Translate => match deliver(context, scratch) {
+            Verdict::Pass if !P::IS_XDP && is_on_segment(packet, scratch) => {
+                owner::finish(context, scratch)
+            }
+            verdict => verdict,
+        },
         Outcome::Refuse if !P::IS_XDP => refuse::answer(context, scratch),
         Outcome::Misrouted if P::HOOK == Hook::EGRESS => forward::to_host_link(packet, scratch),
         Outcome::Drop => Verdict::Drop,
         _ => Verdict::Pass,
     }
+}
+
+#[inline(always)]
+fn is_on_segment<P: Packet, A: Ip>(packet: &P, scratch: &Scratch<A>) -> bool {
+    packet.ifindex() == scratch.settings.segment_ifindex
 }
 
 /// A SYN of the node's own that waits for a dead neighbour would keep its socket from
@@ -267,12 +292,20 @@ fn decide<P: Packet, A: Ip>(
         Outcome::Stray
     };
     if matches!(outcome, Outcome::Translate | Outcome::Reselect)
+        && !scratch.place.is_handed
         && liveness::observe(context, scratch)
     {
         if !P::IS_XDP {
             liveness::close(scratch, context.now);
         }
         return Outcome::Refuse;
+    }
+    if outcome == Outcome::Stray
+        && !P::IS_XDP
+        && P::HOOK == Hook::INGRESS
+        && scratch.direct.arrival != Arrival::Elsewhere
+    {
+        outcome = entry::stray(context, scratch);
     }
     if outcome == Outcome::Stray && !P::IS_XDP && may_be_stray(context.packet, context.header) {
         outcome = refuse::stray(context, scratch);
@@ -293,10 +326,14 @@ fn decide<P: Packet, A: Ip>(
         Outcome::NoFrontend => snat::prepare(context, scratch),
         other => other,
     };
-    if outcome == Outcome::Open {
-        outcome = track::open(context, scratch);
+    if P::HOOK == Hook::INGRESS && matches!(outcome, Outcome::Open | Outcome::Handed) {
+        entry::note_opening(context.header, scratch);
     }
-    outcome
+    match outcome {
+        Outcome::Open => track::open(context, scratch),
+        Outcome::Handed => Outcome::Translate,
+        other => other,
+    }
 }
 
 #[inline(always)]

@@ -20,7 +20,10 @@ impl Agent {
             Request::Explain(service) => {
                 let in_maps = |frontend: &_| self.datapath.read_backends(frontend);
                 match self.reconciler.explain(&service, in_maps, now, traffic) {
-                    Some(explanation) => responder.send(&explanation),
+                    Some(mut explanation) => {
+                        self.explain_direct_return(&mut explanation);
+                        responder.send(&explanation);
+                    }
                     None => responder.fail(format!(
                         "this node proxies no Service {service}; `lb-agent services` lists those it does"
                     )),
@@ -53,6 +56,7 @@ impl Agent {
             .chain(self.conflicts.iter().cloned())
             .chain(self.reconciler.problems())
             .chain(self.datapath.problems())
+            .chain(self.peers.problems())
             .chain(self.audit_problem.clone())
     }
 
@@ -87,6 +91,7 @@ impl Agent {
             unprobeable_nodes: reconciler.monitor().unprobeable_nodes().cloned().collect(),
             node_port_addresses: self.network.node_port_addresses.clone(),
             node_sockets: self.network.node_sockets.clone(),
+            segment: self.segment(),
             interfaces: self.network.interfaces.clone(),
             maps: (self
                 .datapath

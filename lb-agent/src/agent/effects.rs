@@ -40,6 +40,7 @@ impl Agent {
         {
             self.carry_out(effect);
         }
+        self.review_peers();
     }
 
     /// A send fails only if the receiving task has stopped, which its own channel to us tells.
@@ -59,6 +60,7 @@ impl Agent {
                 self.reconciler
                     .on_programmed(service, frontend.address, overflow);
             }
+            Effect::Place(service, backends) => datapath.place(service, backends),
             Effect::Withdraw(address) => datapath.withdraw(&address),
             Effect::Commit => datapath.commit(),
             Effect::HealthCheck(service, check) => outputs.health_checks.set(&service, check),

@@ -125,6 +125,7 @@ impl Agent {
                     .count() as i64,
             );
         }
+        self.measure_peers(status.segment.as_ref());
         metrics.encode()
     }
 }

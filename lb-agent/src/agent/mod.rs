@@ -4,6 +4,7 @@ mod admin;
 mod allocator;
 mod effects;
 mod metrics;
+mod peers;
 mod saver;
 mod start;
 mod trace;
@@ -22,7 +23,8 @@ use self::{effects::Outputs, trace::Tracers};
 use crate::{
     datapath::{Datapath, Network, Repairs, Rings},
     health::{Clock, prober::Outcomes},
-    model::Change,
+    model::{Change, NodeName},
+    peers::Peers,
     problem::Problem,
     reconciler::Reconciler,
     serve::{
@@ -48,6 +50,7 @@ struct Agent {
     metrics: Metrics,
     source_status: SharedStatus,
     network: Network,
+    peers: Peers,
     surroundings: Surroundings,
     /// Those that have been logged.
     conflicts: Vec<Problem>,
@@ -65,6 +68,7 @@ struct Inputs {
     surroundings: mpsc::Receiver<Surroundings>,
     requests: mpsc::Receiver<(Request, Responder)>,
     scrapes: mpsc::Receiver<oneshot::Sender<String>>,
+    wanted_nodes: mpsc::UnboundedReceiver<NodeName>,
     terminate: Signal,
     interrupt: Signal,
 }
@@ -94,6 +98,7 @@ impl Agent {
                     self.on_network(inputs.network.borrow_and_update().clone());
                 }
                 Some(surroundings) = inputs.surroundings.recv() => self.surroundings = surroundings,
+                Some(name) = inputs.wanted_nodes.recv() => self.reconciler.want_node(name),
                 Some((request, responder)) = inputs.requests.recv() => self.on_request(request, responder),
                 decisions = inputs.rings.trace.next() => self.tracers.show(decisions, self.reconciler.router()),
                 Some(scrape) = inputs.scrapes.recv() => drop(scrape.send(self.scrape())),
@@ -121,15 +126,19 @@ impl Agent {
 
     fn on_changes(&mut self, first: Change, more: &mut mpsc::Receiver<Change>) {
         let started = Instant::now();
-        let (mut is_listing, mut is_news) = (false, false);
+        let (mut is_listing, mut is_news, mut has_nodes) = (false, false, false);
         let more = std::iter::from_fn(|| more.try_recv().ok());
         for change in std::iter::once(first).chain(more).take(MAX_BATCH) {
             is_listing |= matches!(change, Change::Listed(_));
+            has_nodes |= matches!(change, Change::Node(..));
             is_news |= self
                 .reconciler
                 .on_change(change, self.clock.now(), self.datapath.traffic());
         }
         self.settle();
+        if has_nodes {
+            self.tell_peers_of_nodes();
+        }
         let seconds = started.elapsed().as_secs_f64();
         if is_listing {
             self.metrics.sync_duration_seconds.observe(seconds);
@@ -159,6 +168,7 @@ impl Agent {
             .health_checks
             .set_addresses(&network.health_check_addresses);
         self.reconciler.on_local_addresses(&network.addresses);
+        self.peers.set_links(&network.segment_links);
         self.network = network;
         self.publish_readiness();
     }

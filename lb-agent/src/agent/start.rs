@@ -13,7 +13,7 @@ use crate::{
     datapath::{self, Datapath, Repairs},
     health::{self, Clock, Mode, prober},
     model::NodeName,
-    peers,
+    peers::{self, Peers},
     problem::NotReady,
     reconciler::{self, Reconciler},
     serve::{self, health::Readiness, metrics::Metrics, node_ports::HealthCheckPorts},
@@ -42,7 +42,6 @@ pub struct Config {
     pub datapath: datapath::Options,
     pub health_mode: Mode,
     pub health: health::Settings,
-    #[expect(dead_code, reason = "no task reads them yet")]
     pub peers: peers::Options,
     pub healthz_address: SocketAddr,
     pub metrics_address: SocketAddr,
@@ -58,6 +57,7 @@ pub async fn run(config: Config) -> Result<()> {
         signal(SignalKind::terminate())?,
         signal(SignalKind::interrupt())?,
     );
+    let key = peers::Key::read(config.peers.peer_key_file.as_deref())?;
     // Before the snapshot is touched, which may be another agent's.
     let preflight = Datapath::prepare(&config.datapath)?;
 
@@ -113,7 +113,11 @@ pub async fn run(config: Config) -> Result<()> {
     }
 
     let (prober, clock) = (prober::spawn()?, Clock::start());
+    let direct_return = config.peers.policy();
+    let (name, maps) = (node_name.clone(), datapath.direct_maps());
+    let (peers, wanted_nodes) = Peers::new(name, config.peers, key, &config.health, maps);
     let settings = reconciler::Config {
+        direct_return,
         node_name,
         health_mode: config.health_mode,
         health: config.health,
@@ -135,6 +139,7 @@ pub async fn run(config: Config) -> Result<()> {
         metrics: Metrics::default(),
         source_status,
         network: network.borrow().clone(),
+        peers,
         surroundings: Surroundings::default(),
         conflicts: Vec::new(),
         repairs: Repairs::default(),
@@ -153,6 +158,7 @@ pub async fn run(config: Config) -> Result<()> {
             surroundings: surroundings::watch(config.datapath.pins.bpffs.clone())?,
             requests,
             scrapes,
+            wanted_nodes,
             terminate,
             interrupt,
         })

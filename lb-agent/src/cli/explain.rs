@@ -44,6 +44,7 @@ impl Explain {
                     apiserver,
                     health,
                     in_maps,
+                    ..
                 } in &explanation.backends
                 {
                     let state = health.reason.as_ref().map_or_else(
@@ -61,6 +62,14 @@ impl Explain {
                         &health.evidence,
                     ]);
                 }
+                let paths = explanation.backends.iter().filter_map(|backend| {
+                    Some(format!(
+                        "{} is {}",
+                        backend.address,
+                        backend.direct_return.as_ref()?
+                    ))
+                });
+                table.notes("direct return", paths);
                 table.notes("health mode", [explanation.health_mode.name()]);
                 table.notes("problem", &explanation.problems);
             })

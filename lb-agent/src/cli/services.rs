@@ -55,6 +55,7 @@ pub fn fill(frontends: &[Frontend], table: &mut Table) {
                 .inside
                 .as_ref()
                 .map(|inside| format!("from this node: {}", backends(inside))),
+            frontend.direct_return.then(|| "direct return".to_owned()),
         ];
         let notes = notes.into_iter().flatten().collect::<Vec<_>>().join("; ");
         table.row(&[

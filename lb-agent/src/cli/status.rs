@@ -78,6 +78,9 @@ fn fill(status: &view::Status, table: &mut Table) {
             reason.unwrap_or_default()
         ),
     ]);
+    if let Some(segment) = &status.segment {
+        fill_segment(segment, table);
+    }
 
     table.heading(&["INTERFACE", "ROLE", "TC", "XDP"]);
     for interface in &status.interfaces {
@@ -96,4 +99,26 @@ fn fill(status: &view::Status, table: &mut Table) {
     let unprobeable = status.unprobeable_nodes.iter();
     table.notes("note", unprobeable.map(|node| format!("the node {node} cannot be probed; admit SYNs to its kubelet's port, or its death is found late")));
     table.notes("conflict", &status.conflicts);
+}
+
+fn fill_segment(segment: &view::Segment, table: &mut Table) {
+    let trust = if segment.has_key {
+        "messages are signed"
+    } else {
+        "no key, so messages are accepted only from a Node's own address"
+    };
+    let place = format!("{} on {} ({trust})", segment.address, segment.interface);
+    table.row(&[&"Segment:", &place]);
+    table.heading(&["PEER", "ADDRESS", "MAC", "PRESENCE", "TAKES FLOWS"]);
+    for peer in &segment.peers {
+        let presence: &str = peer.presence.into();
+        let takes_flows = if peer.takes_flows { "yes" } else { "no" };
+        table.row(&[
+            &peer.node,
+            &peer.address,
+            &peer.mac,
+            &presence,
+            &takes_flows,
+        ]);
+    }
 }

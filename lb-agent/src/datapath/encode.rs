@@ -23,15 +23,15 @@ pub fn socket_address(backend: &Backend) -> SocketAddress {
     SocketAddress::new(backend.address.into(), backend.port, protocol)
 }
 
-/// The keys for anyone, and for this node and its pods.
-pub fn frontend_keys(address: &SocketAddress) -> [FrontendKey; 2] {
+/// The keys for anyone, for this node and its pods, and for its peers.
+pub fn frontend_keys(address: &SocketAddress) -> [FrontendKey; 3] {
     let Backend {
         address,
         port,
         protocol,
         ..
     } = backend(address);
-    [Audience::ANYONE, Audience::INSIDE].map(|audience| FrontendKey {
+    [Audience::ANYONE, Audience::INSIDE, Audience::PEER].map(|audience| FrontendKey {
         address,
         port,
         protocol,

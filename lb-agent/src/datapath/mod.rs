@@ -2,6 +2,7 @@
 
 mod cleanup;
 mod cluster_ips;
+mod direct;
 mod encode;
 mod flows;
 pub mod inspect;
@@ -15,6 +16,7 @@ mod observe;
 mod open;
 mod options;
 mod pins;
+mod placements;
 mod preflight;
 mod services;
 mod sockets;
@@ -35,6 +37,7 @@ use tokio::sync::{mpsc, watch};
 pub use self::services::{ServiceMaps as SimulatedMaps, fake::Kernel as SimulatedKernel};
 pub use self::{
     cleanup::{Removed, cleanup},
+    direct::DirectMaps,
     flows::{FlowTables, Surveyor},
     network::{InterfaceStatus, Network, NodeSockets, TcStatus, XdpStatus},
     observe::{COUNTERS, Decision, Rings, Tally},
@@ -42,11 +45,11 @@ pub use self::{
 };
 use self::{
     flows::SharedReport, leftovers::Leftover, maps::Maps, observe::Counters, pins::Pins,
-    services::ServiceMaps, sockets::SocketHooks, state::Shared, traffic::TrafficNotes,
-    usage::UsageMap, vips::Vips,
+    placements::Placements, services::ServiceMaps, sockets::SocketHooks, state::Shared,
+    traffic::TrafficNotes, usage::UsageMap, vips::Vips,
 };
 use crate::{
-    model::{Backend, Frontend, Overflow, Protocol, Replaces, SocketAddress},
+    model::{Backend, Frontend, Name, NodeName, Overflow, Protocol, Replaces, SocketAddress},
     problem::Problem,
     reconciler::Pinned,
 };
@@ -59,6 +62,8 @@ pub struct Datapath {
     settings: Shared<Settings>,
     services: ServiceMaps,
     vips: Vips,
+    placements: Placements,
+    has_direct_return: bool,
     traffic: TrafficNotes,
     counters: Counters,
     usage: UsageMap,
@@ -85,6 +90,7 @@ impl Datapath {
     /// Returns what did not fit, if anything.
     pub fn program(&mut self, frontend: &Frontend, replaces: &Replaces) -> Option<Overflow> {
         self.vips.add(frontend, &self.services);
+        self.has_direct_return |= frontend.own.is_some();
         let (changed, overflow) = self.services.program(frontend, replaces);
         if overflow == Some(Overflow::Frontends) {
             self.vips.remove(&frontend.address);
@@ -100,6 +106,20 @@ impl Datapath {
             );
         }
         overflow
+    }
+
+    pub fn place(&mut self, service: Name, backends: Vec<(IpAddr, Option<NodeName>)>) {
+        self.placements.set(service, backends);
+    }
+
+    /// Whether any frontend has had direct return since the start.
+    pub fn has_direct_return(&self) -> bool {
+        self.has_direct_return
+    }
+
+    /// Whether flows from outside may bypass the node's stack.
+    pub fn forwards_directly(&self) -> bool {
+        self.state.get().direct != 0
     }
 
     pub fn withdraw(&mut self, address: &SocketAddress) {
@@ -243,6 +263,7 @@ impl Datapath {
     pub fn audit(&mut self) -> Result<Repairs> {
         let entries = self.vips.audit()?
             + self.services.audit()?
+            + self.placements.audit()?
             + self.traffic.audit()?
             + self.traffic.suspects.audit()?
             + self.state.audit()?

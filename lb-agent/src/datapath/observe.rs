@@ -8,7 +8,7 @@ use aya::{
     maps::{MapData, PerCpuArray, RingBuf},
 };
 use bytemuck::Pod;
-use lb_common::{Counter, Trace, maps};
+use lb_common::{Counter, Inquiry, Trace, maps};
 use tokio::io::{Interest, unix::AsyncFd};
 
 use super::{encode, maps::Maps};
@@ -28,10 +28,12 @@ pub enum Tally {
 }
 
 /// Every counter with its name, which is its label in metrics and its word in traces.
-pub const COUNTERS: [(Counter, Tally, &str); 26] = [
+pub const COUNTERS: [(Counter, Tally, &str); 30] = [
     (Counter::PacketXdp, Tally::Packets, "xdp"),
     (Counter::PacketTcDirect, Tally::Packets, "tc_direct"),
     (Counter::PacketTc, Tally::Packets, "tc"),
+    (Counter::PacketXdpHanded, Tally::Packets, "xdp_handed"),
+    (Counter::PacketTcHanded, Tally::Packets, "tc_handed"),
     (Counter::Selected, Tally::Flows, "selected"),
     (Counter::SocketSelected, Tally::Flows, "socket"),
     (Counter::Moved, Tally::Flows, "moved"),
@@ -55,6 +57,8 @@ pub const COUNTERS: [(Counter, Tally, &str); 26] = [
     (Counter::ResetStray, Tally::Drops, "unknown_connection"),
     (Counter::DropOrphanReply, Tally::Drops, "orphaned_reply"),
     (Counter::DropOpeningRace, Tally::Drops, "opening_race"),
+    (Counter::DropOwnerUnknown, Tally::Drops, "owner_unknown"),
+    (Counter::DropStaleAnswer, Tally::Drops, "stale_answer"),
     (Counter::DropNoRoom, Tally::Drops, "no_room"),
     (
         Counter::EvictedWaiting,
@@ -134,6 +138,19 @@ impl Signals {
             .await
             .into_iter()
             .map(|backend| encode::socket_address(&backend))
+    }
+}
+
+pub struct Inquiries(AsyncFd<RingBuf<MapData>>);
+
+impl Inquiries {
+    pub(super) fn open(maps: &Maps) -> Result<Self> {
+        register(RingBuf::try_from(maps.aya(maps::INQUIRIES)?)?).map(Self)
+    }
+
+    /// Packets of flows that another node may own.
+    pub async fn next(&mut self) -> Vec<Inquiry> {
+        drain(&mut self.0).await
     }
 }
 

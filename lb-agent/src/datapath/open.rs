@@ -14,7 +14,7 @@ use std::{collections::BTreeSet, net::IpAddr};
 use anyhow::Result;
 use lb_common::{
     Settings, State,
-    maps::{CLUSTER_IPS, SETTINGS, STATE},
+    maps::{CLUSTER_IPS, PLACEMENTS, SETTINGS, STATE},
 };
 use tokio::sync::{mpsc, watch};
 
@@ -28,6 +28,7 @@ use super::{
     network,
     observe::Counters,
     pins::Pins,
+    placements::Placements,
     preflight,
     services::ServiceMaps,
     sockets::SocketHooks,
@@ -132,6 +133,8 @@ impl Datapath {
             counters: Counters::new(&maps)?,
             usage: UsageMap::new(&maps)?,
             flows: FlowTables::new(&maps),
+            placements: Placements::new(maps.table(PLACEMENTS)),
+            has_direct_return: false,
             pins,
             leftovers,
             maps,

@@ -111,6 +111,10 @@ pub struct Options {
     #[arg(long, env = "HOLDFAST_MAX_AFFINITIES", value_name = "N", default_value_t = 16_384, value_parser = size())]
     pub max_affinities: u32,
 
+    /// Room for the flows that this node hands to others under direct return, in each family; the oldest make way
+    #[arg(long, env = "HOLDFAST_MAX_HANDOFFS", value_name = "N", default_value_t = 65_536, value_parser = size())]
+    pub max_handoffs: u32,
+
     /// Room for the node's own sockets that use a Service; the oldest make way
     #[arg(long, env = "HOLDFAST_MAX_SOCKETS", value_name = "N", default_value_t = 16_384, value_parser = size())]
     pub max_sockets: u32,

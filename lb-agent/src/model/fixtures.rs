@@ -42,6 +42,7 @@ pub fn service(service: &str, cluster_ip: &str) -> Service {
         health_check_node_port: None,
         health_off: false,
         resets_off: false,
+        direct_return: None,
         check: None,
     }
 }

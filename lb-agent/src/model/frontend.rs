@@ -18,22 +18,35 @@ pub struct Frontend {
     pub pool: Pool,
     /// Where this node and its pods go instead, under an external `Local` policy.
     pub inside: Option<Pool>,
+    /// With direct return: this node's backends, for the flows that other nodes hand to it.
+    pub own: Option<Pool>,
 }
 
 impl Frontend {
     pub fn pools(&self) -> impl Iterator<Item = &Pool> {
-        [&self.pool].into_iter().chain(&self.inside)
+        [&self.pool]
+            .into_iter()
+            .chain(&self.inside)
+            .chain(&self.own)
+    }
+
+    #[must_use]
+    pub fn without_needless_members(mut self) -> Self {
+        self.drop_needless_members();
+        self
     }
 
     /// Only UDP flows and affinities remember a backend, so other frontends suspend none.
-    #[must_use]
-    pub fn without_needless_members(mut self) -> Self {
+    pub fn drop_needless_members(&mut self) {
         if self.address.protocol != Protocol::Udp && self.affinity.is_none() {
-            for pool in [&mut self.pool].into_iter().chain(&mut self.inside) {
+            for pool in [&mut self.pool]
+                .into_iter()
+                .chain(&mut self.inside)
+                .chain(&mut self.own)
+            {
                 pool.suspended.clear();
             }
         }
-        self
     }
 }
 

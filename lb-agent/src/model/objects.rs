@@ -66,6 +66,9 @@ pub struct Service {
     pub resets_off: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub check: Option<Arc<Check>>,
+    /// What its annotation says. Without one, the flags decide.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub direct_return: Option<bool>,
 }
 
 /// An application probe.

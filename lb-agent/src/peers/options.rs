@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 use ipnet::IpNet;
 
-use crate::datapath::cidr;
+use crate::{datapath::cidr, routing::DirectReturn};
 
 #[derive(Clone, Debug, Args)]
 #[group(skip)]
@@ -33,4 +33,13 @@ pub struct Options {
     /// The device on the segment that the nodes share [default: the uplink with the Node's address]
     #[arg(long, env = "HOLDFAST_SEGMENT_INTERFACE", value_name = "IF")]
     pub segment_interface: Option<String>,
+}
+
+impl Options {
+    pub fn policy(&self) -> DirectReturn {
+        DirectReturn {
+            is_default: self.direct_return,
+            announced: self.announce.clone(),
+        }
+    }
 }

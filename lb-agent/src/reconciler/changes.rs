@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, net::IpAddr};
 use super::{Basis, Effect, Milestone, Reconciler, Urgency};
 use crate::{
     health::{Moment, Observer},
-    model::{Change, Name, Node},
+    model::{Change, Name, Node, NodeName},
 };
 
 impl Reconciler {
@@ -55,6 +55,13 @@ impl Reconciler {
     /// Tells the addresses that the node's devices have.
     pub fn on_local_addresses(&mut self, addresses: &BTreeSet<IpAddr>) {
         self.router.set_local_addresses(addresses, &self.cluster);
+    }
+
+    /// A peer says that it is this Node.
+    pub fn want_node(&mut self, name: NodeName) {
+        if self.config.fetches_nodes {
+            self.effects.push_back(Effect::FetchNode(name));
+        }
     }
 
     /// True if routing may change.

@@ -23,6 +23,8 @@ pub enum Effect {
     SetNodeAddresses(Box<[IpAddr]>),
     WatchTraffic(Backend),
     UnwatchTraffic(Backend),
+    /// The nodes of a Service's backends, for direct return. `None` stands for this one.
+    Place(Name, Vec<(IpAddr, Option<NodeName>)>),
     /// Answer with [`super::Reconciler::on_programmed`].
     Program(Name, Frontend, Replaces),
     Withdraw(SocketAddress),

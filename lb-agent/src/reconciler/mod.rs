@@ -25,7 +25,7 @@ pub use self::{
 use crate::{
     health::{Mode, Moment, Monitor, Observer, SavedHealth, Settings},
     model::{Cluster, Frontend, Name, Node, NodeName, Overflow, SocketAddress},
-    routing::{Router, Update},
+    routing::{DirectReturn, Router, Update},
 };
 
 #[derive(Clone)]
@@ -35,6 +35,7 @@ pub struct Config {
     pub health: Settings,
     /// Whether the source can fetch a Node again, as an apiserver can and a file cannot.
     pub fetches_nodes: bool,
+    pub direct_return: DirectReturn,
 }
 
 pub struct Reconciler {
@@ -145,6 +146,7 @@ impl Reconciler {
                 self.maps.failing_open.remove(&address);
                 Effect::Withdraw(address)
             }
+            Update::Placements(backends) => Effect::Place(service.clone(), backends),
             Update::HealthCheck(check) => Effect::HealthCheck(service.clone(), check),
             Update::CheckTargets(targets) => return self.set_check_targets(service, targets, now),
             Update::Conflict(conflict) => return tracing::warn!("{conflict}"),

@@ -16,6 +16,11 @@ impl Reconciler {
         &self.node
     }
 
+    /// Those that have been fetched.
+    pub fn nodes(&self) -> impl Iterator<Item = &Node> {
+        self.cluster.nodes()
+    }
+
     pub fn router(&self) -> &Router {
         &self.router
     }
@@ -182,6 +187,7 @@ impl Reconciler {
                 apiserver: condition(endpoint).to_owned(),
                 health: self.health_of(&backend, std::slice::from_ref(name), now, observer),
                 in_maps: in_maps.remove(&backend).unwrap_or_default(),
+                direct_return: None,
             });
 
         let conflicts = self

@@ -41,10 +41,10 @@ impl Reconciler {
         let mut reconciler = Self {
             monitor: Monitor::new(config.health.clone(), config.node_name.clone()),
             node: node.unwrap_or_else(|| Node::named(&config.node_name)),
+            router: Router::new(config.direct_return.clone()),
             config,
             cluster,
             basis,
-            router: Router::default(),
             switched_mode: snapshot.health_mode,
             maps: MapsState {
                 revision: pinned.revision.max(snapshot.revision),
@@ -125,7 +125,9 @@ impl Reconciler {
         let mut claimed = BTreeSet::new();
         for service in self.cluster.services() {
             let slices = self.cluster.slices(&service.name);
-            let wanted = routing::route(service, slices, &self.node, health).frontends;
+            let mut routes = routing::route(service, slices, &self.node, health);
+            (self.config.direct_return).apply(&mut routes, service, slices, &self.node, health);
+            let wanted = routes.frontends;
             claimed.extend(wanted.iter().map(|frontend| frontend.address));
             if is_behind && !wanted.iter().all(is_held) {
                 let frontends = wanted.iter().filter_map(|wanted| held.get(&wanted.address));

@@ -71,6 +71,7 @@ pub fn route(
                 Frontend {
                     pool: subtract(&frontend.pool),
                     inside: frontend.inside.as_ref().map(subtract),
+                    own: frontend.own.as_ref().map(subtract),
                     ..frontend.clone()
                 }
                 .without_needless_members()

@@ -3,6 +3,7 @@
 mod adopted;
 mod candidates;
 mod claims;
+mod direct;
 mod edits;
 mod eviction;
 mod recovery;
@@ -11,6 +12,7 @@ mod router;
 mod service;
 
 pub use claims::Conflict;
+pub use direct::DirectReturn;
 pub use eviction::{Eviction, Evictions, NoEvictions};
 pub use recovery::{Verdicts, recover_verdicts};
 pub use router::{Router, Update};

@@ -11,6 +11,7 @@ pub struct Routed {
     pub has_evictions: bool,
     pub has_health_check: bool,
     pub has_check: bool,
+    pub has_placements: bool,
 }
 
 impl Routed {

@@ -10,14 +10,15 @@ use smallvec::SmallVec;
 use super::{
     adopted,
     claims::{Claim, Claims, Conflict},
+    direct::{self, DirectReturn},
     edits::Edits,
     eviction::Evictions,
     routed::Routed,
     service::{HealthCheck, Routes, route},
 };
 use crate::model::{
-    Backend, Cluster, Frontend, FrontendKind, Name, Node, Placement, Protocol, Replaces, Service,
-    Slice, SocketAddress,
+    Backend, Cluster, Frontend, FrontendKind, Name, Node, NodeName, Placement, Protocol, Replaces,
+    Service, Slice, SocketAddress,
 };
 
 /// A consequence of routing a Service again. They come in an order that is safe to apply.
@@ -29,6 +30,8 @@ pub enum Update {
         placement: Placement,
         judged: bool,
     },
+    /// The nodes of the backends that flows are handed to. `None` stands for this one.
+    Placements(Vec<(IpAddr, Option<NodeName>)>),
     Program(Frontend, Replaces),
     Withdraw(SocketAddress),
     Forget(Backend),
@@ -40,6 +43,7 @@ pub enum Update {
 
 #[derive(Debug, Default)]
 pub struct Router {
+    direct_return: DirectReturn,
     dirty: BTreeSet<Name>,
     /// Services of which only some slices need to be routed, unless they are dirty too.
     edited: BTreeMap<Name, Edits>,
@@ -57,6 +61,13 @@ pub struct Router {
 }
 
 impl Router {
+    pub fn new(direct_return: DirectReturn) -> Self {
+        Self {
+            direct_return,
+            ..Self::default()
+        }
+    }
+
     pub fn touch(&mut self, service: &Name) {
         self.dirty.insert(service.clone());
     }
@@ -116,7 +127,11 @@ impl Router {
         let (service, slices) = (cluster.service(name), cluster.slices(name));
         let mut routes = match (self.adopted.get(name), service) {
             (Some(frontends), _) => adopted::route(frontends, service, slices, health),
-            (None, Some(service)) => route(service, slices, node, health),
+            (None, Some(service)) => {
+                let mut routes = route(service, slices, node, health);
+                (self.direct_return).apply(&mut routes, service, slices, node, health);
+                routes
+            }
             (None, None) => Routes::default(),
         };
         let is_ceded = |frontend: &mut _| service.is_some_and(|it| self.cedes(it, frontend));
@@ -171,7 +186,9 @@ impl Router {
         let served = routes.frontends.iter().map(|frontend| frontend.address);
         let mut claimed: Box<[_]> = served.chain(routes.ceded.iter().copied()).collect();
         claimed.sort_unstable();
+        let placements = direct::placements(&routes, node);
         let new = Routed {
+            has_placements: !placements.is_empty(),
             frontends: claimed,
             has_evictions: routes.has_evictions(health),
             backends: routes.backends.into(),
@@ -182,6 +199,9 @@ impl Router {
 
         let mut updates = Vec::new();
         self.track_new_backends(&name, &old, &new, &mut updates);
+        if old.has_placements || new.has_placements {
+            updates.push(Update::Placements(placements));
+        }
         let claim = |kind| Claim {
             kind,
             created: service.map_or(0, |service| service.created),
@@ -235,6 +255,9 @@ impl Router {
         health: &dyn Evictions,
     ) -> Option<Vec<Update>> {
         let service = (cluster.service(name)).filter(|_| !self.adopted.contains_key(name))?;
+        if self.direct_return.concerns(service) {
+            return None;
+        }
         let parts = edits.separate(service, cluster.slices(name))?;
         let [before, after] = parts.map(|slices| route(service, &slices, node, health));
         // How many backends may be evicted depends on how many there are.

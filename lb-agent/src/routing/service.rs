@@ -206,6 +206,7 @@ impl PortRouter<'_> {
             resets_off: service.resets_off,
             pool,
             inside: None,
+            own: None,
         };
         routes.frontends.push(
             base(

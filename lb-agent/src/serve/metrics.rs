@@ -133,6 +133,10 @@ metrics! {
     flow_table_full: Counter = "Attempts to store an established flow that found the table full",
     waiting_flows_evicted: Counter = "Young flows that had to make way while they awaited a packet",
 
+    peers: Labelled<Gauge> ["presence"] = "Other nodes on the segment, where direct return or announcement is in use",
+    owner_searches: Labelled<Counter> ["outcome"] = "Flows under direct return whose owner was unknown or had died",
+    rejected_messages: Labelled<Counter> ["reason"] = "Datagrams on the peers' port that were ignored",
+
     map_entries: Labelled<Gauge> ["map"] = "Entries in a map",
     map_capacity: Labelled<Gauge> ["map"] = "Entries that a map can hold",
     repairs: Labelled<Counter> ["kind"] = "Map entries, links and pins that the audit put right",

@@ -23,14 +23,20 @@ const MAX_TEXT: usize = 1024;
 pub type Annotations = BTreeMap<String, Value>;
 
 pub fn is_off(annotations: &Annotations, name: &str, notes: &mut Vec<String>) -> bool {
-    let value = annotations.get(name).unwrap_or(&Value::Null);
-    let is_off = *value == "off" || *value == false;
-    if !(is_off || value.is_null() || *value == "on" || *value == true) {
+    switch(annotations, name, notes) == Some(false)
+}
+
+/// Whether it is on, if it says.
+pub fn switch(annotations: &Annotations, name: &str, notes: &mut Vec<String>) -> Option<bool> {
+    let value = annotations.get(name).filter(|value| !value.is_null())?;
+    let mut meanings = [("on", true), ("off", false)].into_iter();
+    let meaning = meanings.find(|(word, is_on)| value == word || value == is_on);
+    if meaning.is_none() {
         notes.push(format!(
             "ignoring the annotation {PREFIX}{name}: {value}; it takes \"on\" or \"off\""
         ));
     }
-    is_off
+    meaning.map(|(_, is_on)| is_on)
 }
 
 /// The Service's application probe, if it is to have one.

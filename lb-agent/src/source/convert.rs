@@ -185,6 +185,7 @@ fn service(object: wire::Service, notes: &mut Vec<String>) -> Result<Change> {
             .filter(|&port| port != 0 && is_load_balancer && external_local),
         health_off: annotations::is_off(&metadata.annotations.0, "health", notes),
         resets_off: annotations::is_off(&metadata.annotations.0, "resets", notes),
+        direct_return: annotations::switch(&metadata.annotations.0, "direct-return", notes),
     };
     Ok(Change::Service(name, Some(service)))
 }

@@ -5,6 +5,7 @@
 //! ```
 
 mod exchange;
+mod identity;
 mod status;
 #[cfg(test)]
 mod tests;

@@ -45,6 +45,8 @@ pub enum Outcome {
     Plan,
     /// `Scratch::flow` is ready to be stored.
     Open,
+    /// Its new flow has been handed to another node.
+    Handed,
     /// Translate it by `Scratch::flow`.
     Translate,
 }

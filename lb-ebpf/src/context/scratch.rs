@@ -4,8 +4,8 @@
 //! reads from a map, so it need not check a later stage once for each result of an earlier one.
 
 use lb_common::{
-    Address, CachedRoute, Counter, Flow, FlowFlags, FlowKey, Frontend, Interface, MemberKey,
-    Record, Settings, Ticks,
+    Address, CachedRoute, Counter, Flow, FlowFlags, FlowKey, Frontend, Handoff, Interface, Mac,
+    MemberKey, Record, Settings, Ticks,
     lifecycle::{Action, FlowState},
     young::{Name, SweepRequest, Tag, WAYS},
 };
@@ -52,6 +52,7 @@ pub struct Scratch<A> {
     /// The packet that an ICMP error quotes.
     pub quoted: Header<A>,
     pub sweep: Sweep,
+    pub direct: Direct<A>,
 }
 
 /// What the fast path found in the current hash map.
@@ -87,6 +88,8 @@ pub struct Place {
     pub is_reply: bool,
     /// Whether an established flow and a young one have the packet's key.
     pub is_contested: bool,
+    /// Whether another node owns the flow, and this one only has it in its cache.
+    pub is_handed: bool,
 }
 
 /// A flow on its way into the table.
@@ -134,6 +137,47 @@ pub struct Selection {
     pub retries: u8,
     pub masquerades: bool,
     pub has_fallback: bool,
+}
+
+/// What direct return makes of the packet.
+#[repr(C)]
+pub struct Direct<A> {
+    pub arrival: Arrival,
+    pub duty: Duty,
+    /// The source of the packet's frame.
+    pub sender: Mac,
+    pub key: FlowKey<A>,
+    pub handoff: Handoff<A>,
+    pub ranking: Ranking,
+}
+
+#[repr(u8)]
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Arrival {
+    /// Not on the segment's link, or with no frontend at either end.
+    Elsewhere,
+    /// For another host. A switch floods the frames for a dead one.
+    Flooded,
+    FromClient,
+    FromPeer,
+}
+
+/// This node's part in a new flow.
+#[repr(u8)]
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Duty {
+    /// The flow does not use direct return.
+    None,
+    Entry,
+    Owner,
+}
+
+/// The search for the backend that ranks first for a client.
+#[repr(C)]
+pub struct Ranking {
+    pub client: u64,
+    pub best_score: u64,
+    pub best_slot: u32,
 }
 
 /// A pass over a part of the young flows' table.

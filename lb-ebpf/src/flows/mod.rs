@@ -6,6 +6,7 @@
 
 mod established;
 pub mod filter;
+pub mod handoffs;
 mod ports;
 mod replies;
 pub mod sweep;

@@ -1,9 +1,9 @@
 //! What the stages do with flows, wherever those are stored. All of it works on `Scratch::flow`.
 
-use lb_common::{Counter, Flow, FlowFlags, FlowKey, Ticks, Tuple, lifecycle::FlowState};
+use lb_common::{Counter, Flow, FlowFlags, FlowKey, Hook, Ticks, Tuple, lifecycle::FlowState};
 
 pub use super::established::{reverse, set_entry};
-use super::{established, filter, ports, young};
+use super::{established, filter, handoffs, ports, young};
 use crate::{
     context::{
         header::Header,
@@ -90,7 +90,9 @@ pub fn find_by_reply_key<A: Ip>(scratch: &mut Scratch<A>) -> bool {
 /// Stores the change from `before` to the state of `flow`.
 #[inline(always)]
 pub fn store_state<A: Ip>(scratch: &mut Scratch<A>, now: Ticks) {
-    if scratch.place.is_young {
+    if scratch.place.is_handed {
+        handoffs::update(scratch);
+    } else if scratch.place.is_young {
         young::update(scratch, now);
     } else {
         established::update(scratch);
@@ -102,6 +104,9 @@ pub fn store_state<A: Ip>(scratch: &mut Scratch<A>, now: Ticks) {
 pub fn update<A: Ip>(scratch: &mut Scratch<A>, now: Ticks) {
     let (old, new) = (scratch.before.status, scratch.flow.state.status);
     store_state(scratch, now);
+    if scratch.place.is_handed {
+        return;
+    }
     if !scratch.place.is_young {
         if new.is_closed() && !old.is_closed() && scratch.settings.opens_in_hash == 0 {
             demote(scratch);
@@ -160,7 +165,10 @@ fn remove_established<A: Ip>(scratch: &mut Scratch<A>) {
 
 #[inline(never)]
 pub fn remove<A: Ip>(scratch: &mut Scratch<A>) {
-    if scratch.place.is_young {
+    if scratch.place.is_handed {
+        scratch.place.is_handed = false;
+        handoffs::remove(scratch, Hook::INGRESS);
+    } else if scratch.place.is_young {
         young::remove::<A>(scratch.place.slot, scratch.place.tag);
     } else {
         remove_established(scratch);

@@ -56,6 +56,7 @@ pub trait Ip: Family {
     fn young() -> &'static AlignedArray<Bucket<Self>>;
     fn replies() -> &'static AlignedArray<ReplyLine>;
     fn routes() -> &'static PerCpuArray<CachedRoute<Self>, ROUTES>;
+    fn handoffs() -> &'static Lru<FlowKey<Self>, Handoff<Self>>;
 }
 
 macro_rules! family_maps {
@@ -67,19 +68,22 @@ macro_rules! family_maps {
             })+
         }
     };
-    ($family:ty, $flows:ident, $recent:ident, $young:ident, $replies:ident, $routes:ident) => {
+    ($family:ty, $flows:ident, $recent:ident, $young:ident, $replies:ident, $routes:ident, $handoffs:ident) => {
         family_maps!($family:
             flows = $flows: Hash<FlowKey<Self>, Flow<Self>>,
             recent = $recent: Lru<FlowKey<Self>, Flow<Self>>,
             young = $young: AlignedArray<Bucket<Self>>,
             replies = $replies: AlignedArray<ReplyLine>,
-            routes = $routes: PerCpuArray<CachedRoute<Self>, ROUTES>
+            routes = $routes: PerCpuArray<CachedRoute<Self>, ROUTES>,
+            handoffs = $handoffs: Lru<FlowKey<Self>, Handoff<Self>>
         );
     };
 }
 
-family_maps!(Ipv4, FLOWS4, RECENT4, YOUNG4, REPLIES4, ROUTES4);
-family_maps!(Address, FLOWS6, RECENT6, YOUNG6, REPLIES6, ROUTES6);
+family_maps!(Ipv4, FLOWS4, RECENT4, YOUNG4, REPLIES4, ROUTES4, HANDOFFS4);
+family_maps!(
+    Address, FLOWS6, RECENT6, YOUNG6, REPLIES6, ROUTES6, HANDOFFS6
+);
 
 #[inline(always)]
 pub fn state() -> Option<&'static State> {

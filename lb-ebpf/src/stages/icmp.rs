@@ -121,7 +121,7 @@ pub fn note<P: Packet, A: Ip>(context: &PacketContext<P, A>, scratch: &Scratch<A
         // A firewall that rejects one client sends the same error, but from its own address.
         if error == Error::PortUnreachable
             && flow.is(FlowFlags::SERVICE)
-            && is_same(&outer.key.tuple.source, &flow.to.destination)
+            && (scratch.place.is_handed || is_same(&outer.key.tuple.source, &flow.to.destination))
         {
             evidence::refused(flow, context.now);
         }

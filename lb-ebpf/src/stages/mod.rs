@@ -1,15 +1,19 @@
 //! The stages of the slow path, and the socket hooks, which share the choice of a backend.
 
 mod choose;
+pub mod entry;
 mod evidence;
 pub mod forward;
 pub mod fragments;
 pub mod icmp;
+mod inquiry;
 pub mod liveness;
 mod nat;
 pub mod nudge;
+pub mod owner;
 pub mod plan;
 pub mod refuse;
+mod rendezvous;
 pub mod report;
 mod retry;
 mod route;

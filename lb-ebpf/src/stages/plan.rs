@@ -2,11 +2,11 @@
 
 use lb_common::{Counter, FlowFlags, Role, lifecycle::Status};
 
-use super::{route, track::prepare_flow};
+use super::{entry, route, track::prepare_flow};
 use crate::{
     context::{
         packet_context::{Outcome, PacketContext},
-        scratch::{Scratch, SourcePort},
+        scratch::{Duty, Scratch, SourcePort},
     },
     maps::{
         declared::{self, ADDRESSES, Ip},
@@ -30,6 +30,9 @@ pub fn path<P: Packet, A: Ip>(context: &PacketContext<P, A>, scratch: &mut Scrat
     copy(&mut flow.to.destination, &A::narrow(&backend.address));
     (flow.to.ports.destination, flow.retries) = (backend.port, selection.retries);
     flow.state.status = (flow.state.status).with(Status::HAS_FALLBACK, selection.has_fallback);
+    if scratch.direct.duty == Duty::Entry && entry::hand_over(context, scratch) {
+        return Outcome::Handed;
+    }
 
     let role = scratch.interface.role;
     let is_own_backend = is_own_backend(scratch);

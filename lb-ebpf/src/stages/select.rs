@@ -1,17 +1,17 @@
 //! Where a packet enters the node bound for a frontend: gives its flow a backend.
 
-use lb_common::{Counter, FlowFlags, Masquerade, NodePorts, Role, Tuple};
+use lb_common::{Audience, Counter, FlowFlags, Masquerade, NodePorts, Role, Tuple};
 
-use super::{choose, report, retry};
+use super::{choose, rendezvous, report, retry};
 use crate::{
     context::{
         header::destination,
         packet_context::{Outcome, PacketContext},
-        scratch::{Choice, Scratch},
+        scratch::{Arrival, Choice, Duty, Scratch},
     },
     flows::table,
     maps::{
-        declared::{self, INTERFACES, Ip},
+        declared::{self, FRONTENDS, INTERFACES, Ip},
         memory::copy,
         table::Find,
     },
@@ -39,6 +39,9 @@ pub fn backend<P: Packet, A: Ip>(
         report::packet(Counter::DropSourceRange, key);
         return Outcome::Drop;
     }
+    if scratch.direct.arrival != Arrival::Elsewhere && !assign_duty(scratch) {
+        return Outcome::Pass;
+    }
 
     if scratch.selection.has_flow {
         let moves = if !header.is_udp() {
@@ -54,12 +57,16 @@ pub fn backend<P: Packet, A: Ip>(
         }
         table::remove(scratch);
     }
+    let is_sticky = header.is_udp() || scratch.choice.frontend.affinity_seconds != 0;
+    let hash = if scratch.direct.duty != Duty::None && is_sticky {
+        rendezvous::hash(header, scratch)
+    } else {
+        retry::hash(header)
+    };
     let Scratch {
         choice, selection, ..
     } = scratch;
-    if selection.decision != Counter::Retried
-        && !choose::backend(choice, retry::hash(header), context.now)
-    {
+    if selection.decision != Counter::Retried && !choose::backend(choice, hash, context.now) {
         return if choice.frontend.drop_when_empty != 0 {
             report::packet(Counter::DropNoLocalBackend, key);
             Outcome::Drop
@@ -119,6 +126,35 @@ fn admit<A: Ip>(source: &A, scratch: &mut Scratch<A>) -> bool {
     let keeps_address = is_pod && settings.masquerades_all == 0;
     selection.masquerades = masquerade == Masquerade::ALWAYS
         || (masquerade == Masquerade::OFF_CLUSTER && !keeps_address);
+    true
+}
+
+/// Finds this node's part, if the frontend has direct return. An owner chooses among its own backends
+/// and so never hands a flow on. False if the frame is not this node's to act on.
+#[inline(never)]
+fn assign_duty<A: Ip>(scratch: &mut Scratch<A>) -> bool {
+    let (choice, direct) = (&mut scratch.choice, &mut scratch.direct);
+    let key = &mut choice.member.frontend;
+    let audience = core::mem::replace(&mut key.audience, Audience::PEER);
+    let own = FRONTENDS.find(key);
+    key.audience = audience;
+    let Some(own) = own else {
+        return true;
+    };
+    let masquerade = FlowFlags::DIRECT | FlowFlags::MASQUERADE;
+    let is_masqueraded =
+        scratch.selection.has_flow && scratch.flow.flags.only(masquerade) != FlowFlags::NONE;
+    match direct.arrival {
+        Arrival::FromClient => direct.duty = Duty::Entry,
+        // This node masqueraded the flow while it was the entry node, and goes on doing so.
+        Arrival::FromPeer if is_masqueraded => {}
+        Arrival::FromPeer => {
+            copy(&mut choice.frontend, own);
+            (key.audience, direct.duty) = (Audience::PEER, Duty::Owner);
+            scratch.selection.masquerades = false;
+        }
+        _ => return false,
+    }
     true
 }
 

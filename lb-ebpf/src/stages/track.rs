@@ -32,6 +32,10 @@ pub fn advance<P: Packet, A: Ip>(
         return Outcome::Pass;
     }
     step(context, scratch);
+    if scratch.place.is_handed && scratch.action == Action::Contest {
+        // If the SYN is forged, the connection's next segment has its owner asked for.
+        scratch.action = Action::Reopen;
+    }
     if !matches!(scratch.action, Action::Reopen | Action::Contest) {
         table::update(scratch, context.now);
     }

@@ -2,7 +2,9 @@
 
 use std::{io, net::SocketAddr, time::Duration};
 
-use lb_common::{Family, FlowFlags, L4Address, Phase, Ticks, Tuple};
+use lb_common::{
+    Family, FlowFlags, Handoff, Hook, L4Address, Phase, Record, Ticks, Tuple, lifecycle::Status,
+};
 
 use super::{FlowTables, Tables};
 use crate::{
@@ -42,6 +44,19 @@ impl FlowTables {
 impl<A: Family> Tables<A> {
     fn list(&self, visit: &mut dyn FnMut(FlowInfo)) -> io::Result<()> {
         let now = encode::now();
+        self.handoffs.scan(&mut |key, Handoff { flow, peer, .. }| {
+            // The entry node does not see the backend's FIN, and never removes a flow.
+            let status = flow.state.status;
+            let is_over = status.has_any(Status::CLIENT_FIN | Status::CLOSED);
+            if key.hook == Hook::INGRESS
+                && !(peer.is_zero() || is_over || flow.state.has_idled(now))
+            {
+                visit(FlowInfo {
+                    path: "handed",
+                    ..Requests::of(&flow).describe(now)
+                });
+            }
+        })?;
         let mut show = |requests: Requests<A>| {
             if requests.flags.only(FlowFlags::SERVICE | FlowFlags::REPLY) == FlowFlags::SERVICE {
                 visit(requests.describe(now));
@@ -51,15 +66,7 @@ impl<A: Family> Tables<A> {
             for (tag, mut flow) in bucket.tags.into_iter().zip(bucket.records) {
                 flow.state.status = tag.status();
                 if tag.is_published() && !flow.state.has_idled(now) {
-                    show(Requests {
-                        from: flow.from,
-                        to: flow.to,
-                        protocol: flow.protocol,
-                        flags: flow.flags,
-                        phase: tag.status().phase(),
-                        retries: flow.retries,
-                        seen_at: flow.state.seen_at,
-                    });
+                    show(Requests::of(&flow));
                 }
             }
         })?;
@@ -78,6 +85,18 @@ impl<A: Family> Tables<A> {
 }
 
 impl<A: Family> Requests<A> {
+    fn of(flow: &Record<A>) -> Self {
+        Self {
+            from: flow.from,
+            to: flow.to,
+            protocol: flow.protocol,
+            flags: flow.flags,
+            phase: flow.state.status.phase(),
+            retries: flow.retries,
+            seen_at: flow.state.seen_at,
+        }
+    }
+
     fn describe(&self, now: Ticks) -> FlowInfo {
         let destination = |tuple: &Tuple<A>| {
             let (address, port) = (tuple.destination.widen(), tuple.ports.destination);

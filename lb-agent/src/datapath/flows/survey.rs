@@ -15,6 +15,7 @@ use etherparse::PacketBuilder;
 use lb_common::{
     Family, Flow, FlowFlags, FlowKey, Frontend, FrontendKey, HOST_LINK_MAC, Hook, Phase, Tuple,
     maps, protocol,
+    tcp::{ACK, RST, SYN},
 };
 
 use super::{FlowTables, Tables};
@@ -51,7 +52,8 @@ type Requests<A> = (FlowKey<A>, Flow<A>);
 /// A TCP segment without data.
 struct Segment<A> {
     tuple: Tuple<A>,
-    is_syn: bool,
+    /// One of `SYN`, `RST` and `ACK`.
+    flag: u8,
     sequence: u32,
     acknowledgement: u32,
 }
@@ -123,8 +125,19 @@ impl Surveyor {
         Ok(connections.into_iter().map(do_errand).collect())
     }
 
-    /// The programs have the last word. This only spares clients a segment that leads to nothing.
-    fn allows_resets<A: Family>(&self, request: &Tuple<A>) -> bool {
+    /// Sends a reset to a client that expects this sequence number.
+    pub fn reset<A: Family>(&self, tuple: Tuple<A>, sequence: u32, relay: u32) -> bool {
+        let segment = Segment {
+            tuple,
+            flag: RST,
+            sequence,
+            acknowledgement: 0,
+        };
+        self.send(&segment, relay)
+    }
+
+    /// Whether the Service allows a reset and has another backend, or no longer exists.
+    pub fn allows_resets<A: Family>(&self, request: &Tuple<A>) -> bool {
         let dialled = destination(request);
         let keys = [dialled, dialled.as_node_port()].map(|key| encode::frontend_keys(&key));
         let mut entries = (keys.as_flattened().iter())
@@ -154,9 +167,12 @@ impl Surveyor {
             )
             .ack(segment.acknowledgement);
         let mut frame = Vec::new();
-        (if segment.is_syn { tcp.syn() } else { tcp })
-            .write(&mut frame, &[])
-            .is_ok()
+        let tcp = match segment.flag {
+            SYN => tcp.syn(),
+            RST => tcp.rst(),
+            _ => tcp,
+        };
+        tcp.write(&mut frame, &[]).is_ok()
             && sys::run_program(self.program.as_fd(), &frame).is_ok_and(|is_sent| is_sent != 0)
     }
 }
@@ -175,7 +191,7 @@ impl<A: Family> Tables<A> {
         let masquerade = self.established.get(&at_egress);
         Some(Segment {
             tuple: masquerade.map_or(request.to, |masquerade| masquerade.to),
-            is_syn: false,
+            flag: ACK,
             sequence: reply.spare.wrapping_sub(1),
             acknowledgement: request.spare,
         })
@@ -187,7 +203,7 @@ impl<A: Family> Tables<A> {
         let reply = self.established.get(&key.reverse_key(request))?;
         Some(Segment {
             tuple: key.tuple.reversed(),
-            is_syn: true,
+            flag: SYN,
             sequence: request.spare,
             acknowledgement: reply.spare,
         })

@@ -185,7 +185,9 @@ impl Upkeep {
             (size > map.size() || (size < map.size() && may_shrink)).then_some((map, size))
         });
         let lrus = self.maps.iter().filter(|map| {
-            map.spec.kind == Kind::Lru && map.spec.size != Size::Retired && map.size() != map.limit
+            map.spec.kind == Kind::Lru
+                && !matches!(map.spec.size, Size::Retired | Size::Handoffs)
+                && map.size() != map.limit
         });
         for (map, size) in flows.chain(lrus.map(|map| (&**map, map.limit))) {
             self.settings.edit(|settings| settings.is_draining = 1);
@@ -201,7 +203,12 @@ impl Upkeep {
         }
         self.tables.v4.drain_recent()?;
         self.tables.v6.drain_recent()?;
-        for map in self.maps.iter() {
+        // The caches of direct return are resized by the task that uses them.
+        for map in self
+            .maps
+            .iter()
+            .filter(|map| map.spec.size != Size::Handoffs)
+        {
             map.drain_into(map, |_, _| true)?;
         }
         self.settings.edit(|settings| settings.is_draining = 0);

@@ -29,6 +29,7 @@ pub fn limit(spec: &Spec, options: &Options, cpus: u32) -> u32 {
         Size::Buckets => buckets,
         Size::ReplyLines => buckets * REPLY_LINES_PER_BUCKET,
         Size::Affinities => options.max_affinities,
+        Size::Handoffs => options.max_handoffs,
         Size::Sockets => options.max_sockets,
     };
     match spec.kind {
@@ -43,6 +44,8 @@ pub fn fitting(spec: &Spec, limit: u32, entries: usize) -> u32 {
     let (smallest, step, headroom) = match (spec.kind, spec.writer) {
         (Kind::Hash, Writer::Agent) => (1 << 12, 8, 1),
         (Kind::Hash, _) => (1 << 17, 4, 4),
+        // An LRU map takes all its memory at once, so this one grows only when it comes into use.
+        _ if spec.size == Size::Handoffs => return 1,
         _ => return limit,
     };
     let mut size: u64 = smallest;

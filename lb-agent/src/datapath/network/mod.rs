@@ -366,6 +366,7 @@ impl Task {
                 health_check_addresses: self.health_check_addresses(),
                 lacks_forwarding: [false, true].map(|is_v6| self.lacks_forwarding(is_v6)),
                 node_sockets: self.host.status(),
+                segment_links: self.plan.segment_links(),
                 problems: problems.collect(),
                 uplinks_restored: status.uplinks_restored,
                 repairs: status.repairs + repairs,

@@ -17,7 +17,7 @@ use super::{
     topology::{Link, LinkAddress, Topology},
 };
 use crate::datapath::options::{NodePortAddresses, Options, XdpMode};
-use crate::problem::Problem;
+use crate::{peers, problem::Problem};
 
 /// Their ports are hooked in their stead.
 const SWITCHES: [&str; 3] = ["bridge", "openvswitch", "vrf"];
@@ -71,6 +71,24 @@ pub enum Framing {
 }
 
 impl Plan {
+    /// The plain Ethernet uplinks, with an address each. One that has the Node's address is first.
+    pub fn segment_links(&self) -> Vec<peers::Link> {
+        let plain =
+            (self.devices.iter()).filter(|(_, it)| it.is_uplink() && it.interface.direct != 0);
+        let mut links = Vec::from_iter(plain.filter_map(|(&ifindex, device)| {
+            let addresses = device.interface.addresses.into_iter();
+            let addresses = addresses.filter(|it| !it.is_zero()).map(IpAddr::from);
+            Some(peers::Link {
+                name: device.name.clone(),
+                ifindex,
+                mac: peers::Mac(device.interface.mac),
+                address: addresses.min_by_key(|it| !self.primary.contains(&Some(*it)))?,
+            })
+        }));
+        links.sort_by_key(|link| !self.primary.contains(&Some(link.address)));
+        links
+    }
+
     /// The routes to the host link take this MTU, as nothing would fragment their packets or complain of them.
     pub fn smallest_mtu(&self) -> u32 {
         let devices = self.devices.values().map(|device| &device.interface);

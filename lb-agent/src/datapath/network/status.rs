@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use strum::{Display, IntoStaticStr};
 
 use super::NodeSockets;
-use crate::{datapath::Repairs, problem::Problem};
+use crate::{datapath::Repairs, peers, problem::Problem};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Network {
@@ -19,6 +19,8 @@ pub struct Network {
     /// In IPv4 and in IPv6: the node has uplinks, and forwards from none.
     pub lacks_forwarding: [bool; 2],
     pub node_sockets: NodeSockets,
+    /// The uplinks that could lead to other nodes' MAC addresses, that with the Node's address first.
+    pub segment_links: Vec<peers::Link>,
     pub problems: Vec<Problem>,
     /// How often an uplink has come back up.
     pub uplinks_restored: u64,

@@ -19,7 +19,7 @@ impl ServiceMaps {
         let mut found = BTreeMap::new();
         self.frontends.scan(&mut |key, value| {
             if matches!(key.protocol, protocol::TCP | protocol::UDP | protocol::SCTP)
-                && key.audience <= Audience::INSIDE
+                && key.audience <= Audience::PEER
             {
                 found.insert(
                     key,
@@ -58,10 +58,9 @@ impl ServiceMaps {
                 ..key
             };
             if key == main
-                || self
-                    .wanted
-                    .get(&main)
-                    .is_some_and(|main| main.value.has_inside != 0)
+                || self.wanted.get(&main).is_some_and(|main| {
+                    main.value.has_inside != 0 || key.audience == Audience::PEER
+                })
             {
                 let (count, entry) = (found.value.backends, found.into_entry());
                 if entry.value.backends < count {

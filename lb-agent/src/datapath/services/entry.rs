@@ -55,8 +55,9 @@ impl RangeKey {
 }
 
 impl Entry {
-    /// The frontend's entries for anyone and for inside, with their slots yet to be arranged.
-    pub fn of(frontend: &Frontend) -> (Self, Option<Self>) {
+    /// The frontend's entries for anyone, for inside and for peers, with their slots yet to be
+    /// arranged.
+    pub fn of(frontend: &Frontend) -> (Self, [Option<Self>; 2]) {
         let pooled = |pool: &Pool, value: Value| {
             let slots: Box<[_]> = pool.backends.iter().map(encode::backend).collect();
             let members = [
@@ -105,7 +106,7 @@ impl Entry {
                 .into(),
             ..shared
         };
-        let [key, _] = encode::frontend_keys(&frontend.address);
+        let [key, ..] = encode::frontend_keys(&frontend.address);
         let mut ranges: Box<[_]> = frontend
             .sources
             .iter()
@@ -118,11 +119,15 @@ impl Entry {
                 ranges,
                 ..pooled(&frontend.pool, value)
             },
-            frontend.inside.as_ref().map(|pool| pooled(pool, shared)),
+            [&frontend.inside, &frontend.own].map(|pool| Some(pooled(pool.as_ref()?, shared))),
         )
     }
 
-    pub fn to_frontend(&self, address: SocketAddress, inside: Option<&Self>) -> Frontend {
+    pub fn to_frontend(
+        &self,
+        address: SocketAddress,
+        [inside, own]: [Option<&Self>; 2],
+    ) -> Frontend {
         let value = &self.value;
         let mut ranges: Vec<_> = self
             .ranges
@@ -150,6 +155,7 @@ impl Entry {
             resets_off: value.spare != 0,
             pool: self.to_pool(),
             inside: inside.filter(|_| value.has_inside != 0).map(Self::to_pool),
+            own: own.map(Self::to_pool),
         }
     }
 

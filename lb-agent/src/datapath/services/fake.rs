@@ -172,7 +172,7 @@ impl Kernel {
 
     /// The number of backends that packets to a frontend are spread over.
     pub fn backend_count(&self, address: &SocketAddress) -> u32 {
-        let [key, _] = encode::frontend_keys(address);
+        let [key, ..] = encode::frontend_keys(address);
         self.frontends.get(&key).map_or(0, |value| value.backends)
     }
 

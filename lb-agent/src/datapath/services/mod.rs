@@ -72,27 +72,31 @@ impl ServiceMaps {
         frontend: &Frontend,
         replaces: &Replaces,
     ) -> (bool, Option<Overflow>) {
-        let [key, inside_key] = encode::frontend_keys(&frontend.address);
-        let (entry, inside) = Entry::of(frontend);
-        let is_new = |key| usize::from(!self.wanted.contains_key(key));
-        let needed = is_new(&key)
-            + if inside.is_some() {
-                is_new(&inside_key)
-            } else {
-                0
-            };
+        let [key, side_keys @ ..] = encode::frontend_keys(&frontend.address);
+        let (entry, sides) = Entry::of(frontend);
+        let (mut present, mut absent) = (Vec::new(), Vec::new());
+        for (key, side) in side_keys.into_iter().zip(sides) {
+            match side {
+                Some(side) => present.push((key, side)),
+                None => absent.push(key),
+            }
+        }
+        let keys = present.iter().map(|(key, _)| key).chain([&key]);
+        let needed = keys.filter(|key| !self.wanted.contains_key(key)).count();
         if self.wanted.len() + needed > self.frontends.capacity() {
             // Its old entry would go on sending to backends that may be gone.
             self.withdraw(&frontend.address);
             return (true, Some(Overflow::Frontends));
         }
-        // The main entry points to the inside one, so that comes first and goes last.
-        let mut overflow = None;
-        let has_inside = inside.is_some();
-        let mut changed = inside
-            .is_some_and(|inside| self.set(inside_key, inside, &Replaces::All, &mut overflow));
+        // The main entry leads to the others, so they come first and go last.
+        let (mut changed, mut overflow) = (false, None);
+        for (key, side) in present {
+            changed |= self.set(key, side, &Replaces::All, &mut overflow);
+        }
         changed |= self.set(key, entry, replaces, &mut overflow);
-        changed |= !has_inside && self.remove(&inside_key);
+        for key in absent {
+            changed |= self.remove(&key);
+        }
         (changed, overflow)
     }
 
@@ -256,7 +260,7 @@ impl ServiceMaps {
             .map(encode::frontend_address)
     }
 
-    /// The frontends on one IP address. One that has an entry for inside comes twice.
+    /// The frontends on one IP address. Each comes once for each of its entries.
     pub fn addresses_at(&self, address: IpAddr) -> impl Iterator<Item = SocketAddress> {
         let first = FrontendKey {
             address: address.into(),
@@ -279,11 +283,11 @@ impl ServiceMaps {
     }
 
     fn frontend(&self, address: &SocketAddress) -> Option<Frontend> {
-        let [key, inside_key] = encode::frontend_keys(address);
+        let [key, side_keys @ ..] = encode::frontend_keys(address);
         Some(
             self.wanted
                 .get(&key)?
-                .to_frontend(*address, self.wanted.get(&inside_key)),
+                .to_frontend(*address, side_keys.map(|key| self.wanted.get(&key))),
         )
     }
 

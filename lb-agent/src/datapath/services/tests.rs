@@ -293,7 +293,7 @@ fn the_audit_undoes_a_deletion_a_change_and_an_addition() {
     let mut proxy = Proxy::new(ROOMY);
     set(&mut proxy, 1, 0..3);
     let before = proxy.kernel.contents();
-    let [frontend, _] = encode::frontend_keys(&tcp("10.96.0.1", 80));
+    let [frontend, ..] = encode::frontend_keys(&tcp("10.96.0.1", 80));
     let stranger = encode::backend(&tcp("192.0.2.1", 1));
     proxy
         .kernel

@@ -83,6 +83,7 @@ impl SimulatedNode {
             health_mode: Mode::Enforce,
             health: default_settings(),
             fetches_nodes: true,
+            direct_return: Default::default(),
         };
         let pinned = Pinned {
             frontends: maps.frontends(),

@@ -1,0 +1,258 @@
+//! Rosters and searches on a segment of virtual time.
+
+use std::{collections::BTreeSet, net::IpAddr, time::Duration};
+
+use bytemuck::Zeroable;
+use lb_common::{Inquiry, protocol, tcp::ACK};
+
+use super::{
+    Mac, Presence, Rejection,
+    message::{Body, Message},
+    roster::{Action, Roster, Settings},
+    search::{self, Search},
+};
+use crate::health::Moment;
+
+const STEP: Duration = Duration::from_millis(50);
+
+struct Segment {
+    now: Moment,
+    rosters: Vec<Roster>,
+    sequence: u64,
+    sessions: Vec<u64>,
+    /// Nodes whose agents do not run, and those that nothing reaches.
+    stopped: BTreeSet<usize>,
+    cut: BTreeSet<usize>,
+    /// All that was sent, with its sender.
+    recording: Vec<(usize, Message)>,
+    mourned: BTreeSet<(usize, Mac)>,
+}
+
+fn address(node: usize) -> IpAddr {
+    [192, 0, 2, node as u8].into()
+}
+
+fn mac(node: usize) -> Mac {
+    Mac([2, 0, 0, 0, 0, node as u8])
+}
+
+fn roster(node: usize, session: u64, has_secret_key: bool, now: Moment) -> Roster {
+    let settings = Settings {
+        name: format!("n{node}").into(),
+        session,
+        mac: mac(node),
+        has_secret_key,
+        dead_after: Duration::from_secs(5),
+    };
+    Roster::new(settings, Vec::new(), now)
+}
+
+impl Segment {
+    fn new(nodes: usize) -> Self {
+        let now = Moment::START;
+        let mut segment = Self {
+            now,
+            rosters: Vec::from_iter((0..nodes).map(|node| roster(node, node as u64, true, now))),
+            sequence: 0,
+            sessions: (0..nodes as u64).collect(),
+            stopped: BTreeSet::new(),
+            cut: BTreeSet::new(),
+            recording: Vec::new(),
+            mourned: BTreeSet::new(),
+        };
+        segment.run(STEP);
+        segment
+    }
+
+    fn run(&mut self, time: Duration) {
+        let end = self.now + time;
+        while self.now < end {
+            let running =
+                Vec::from_iter((0..self.rosters.len()).filter(|it| !self.stopped.contains(it)));
+            running
+                .iter()
+                .for_each(|&node| self.rosters[node].on_time(self.now));
+            while let Some((node, action)) =
+                (running.iter()).find_map(|&node| Some((node, self.rosters[node].poll()?)))
+            {
+                self.carry_out(node, action);
+            }
+            self.now = self.now + STEP;
+        }
+    }
+
+    fn carry_out(&mut self, node: usize, action: Action) {
+        let cut = self.cut.clone();
+        let reaches = |other: usize| !cut.contains(&node) && !cut.contains(&other);
+        let (to, body) = match action {
+            Action::Broadcast(body) => (None, body),
+            Action::Send(to, body) => (Some(to), body),
+            Action::Probe(to) => {
+                let has_passed = (0..self.rosters.len()).any(|it| address(it) == to && reaches(it));
+                return self.rosters[node].on_probe(to, has_passed, self.now);
+            }
+            Action::Mourn(mac) => return self.mourned.extend([(node, mac)]),
+            Action::FetchNode(_) => return,
+        };
+        self.sequence += 1;
+        let message = Message {
+            sender: format!("n{node}").into(),
+            session: self.sessions[node],
+            sequence: self.sequence,
+            body,
+        };
+        for (other, roster) in self.rosters.iter_mut().enumerate() {
+            if to.is_none_or(|to| to == address(other))
+                && reaches(other)
+                && !self.stopped.contains(&other)
+            {
+                roster
+                    .on_message(message.clone(), address(node), self.now)
+                    .unwrap();
+            }
+        }
+        self.recording.push((node, message));
+    }
+
+    /// What node 0 makes of the others.
+    fn presences(&self) -> Vec<Presence> {
+        Vec::from_iter(self.rosters[0].peers().map(|peer| peer.member.presence))
+    }
+
+    fn lose_power(&mut self, node: usize) {
+        self.stopped.insert(node);
+        self.cut.insert(node);
+    }
+}
+
+fn seconds(count: u64) -> Duration {
+    Duration::from_secs(count)
+}
+
+#[test]
+fn nodes_that_start_know_each_other_at_once() {
+    for roster in Segment::new(4).rosters {
+        assert_eq!(roster.peers().filter(|peer| peer.takes_flows).count(), 3);
+    }
+}
+
+#[test]
+fn a_node_is_dead_only_if_its_kernel_is_silent_too_and_others_are_heard() {
+    let mut segment = Segment::new(4);
+    segment.stopped.insert(1);
+    segment.lose_power(2);
+    segment.run(seconds(4));
+    assert!(segment.mourned.is_empty());
+    segment.run(seconds(2));
+    let expected = [Presence::AgentDown, Presence::Silent, Presence::Running];
+    assert_eq!(segment.presences(), expected);
+    assert_eq!(segment.mourned, [(0, mac(2)), (3, mac(2))].into());
+
+    let mut segment = Segment::new(3);
+    segment.cut.insert(0);
+    segment.run(seconds(30));
+    segment.cut.clear();
+    segment.run(seconds(2));
+    assert_eq!(segment.mourned, [(1, mac(0)), (2, mac(0))].into());
+}
+
+#[test]
+fn replays_bring_back_neither_a_dead_node_nor_its_earlier_session() {
+    let mut segment = Segment::new(3);
+    segment.run(seconds(2));
+    (segment.rosters[1], segment.sessions[1]) = (roster(1, 77, true, segment.now), 77);
+    segment.run(seconds(2));
+    segment.lose_power(1);
+    segment.run(seconds(6));
+
+    let (now, mut replies) = (segment.now, 0);
+    let recorded = segment.recording.iter().filter(|(sender, _)| *sender == 1);
+    for (_, message) in recorded.cycle().take(1000) {
+        let taken = segment.rosters[0].on_message(message.clone(), address(1), now);
+        assert!(matches!(taken, Ok(None) | Err(Rejection::Replayed)));
+        replies += std::iter::from_fn(|| segment.rosters[0].poll()).count();
+    }
+    assert_eq!(segment.presences(), [Presence::Silent, Presence::Running]);
+    assert!(segment.rosters[0].peer("n1").unwrap().is_dead);
+    assert!(replies <= 2, "{replies}");
+}
+
+#[test]
+fn without_a_key_only_a_nodes_own_address_is_heard_and_few_names_are_fetched() {
+    let now = Moment::START;
+    let mut roster = roster(0, 0, false, now);
+    roster.set_nodes([("n1".into(), [address(1)].into())].into(), now);
+    let hello = |name: String| Message {
+        sender: name.into(),
+        session: 1,
+        sequence: 1,
+        body: Body::Hello(Default::default()),
+    };
+    for name in (1..2000).map(|node| format!("n{node}")) {
+        let taken = roster.on_message(hello(name), address(99), now);
+        assert_eq!(taken, Err(Rejection::UnknownNode));
+    }
+    let actions = Vec::from_iter(std::iter::from_fn(|| roster.poll()));
+    assert!(actions.len() <= 256 && actions.iter().all(|it| matches!(it, Action::FetchNode(_))));
+    assert_eq!(
+        roster.on_message(hello("n1".into()), address(1), now),
+        Ok(None)
+    );
+    assert!(matches!(
+        roster.poll(),
+        Some(Action::Send(_, Body::Challenge { .. }))
+    ));
+}
+
+fn segment_from(port: u16) -> Inquiry {
+    let mut inquiry = Inquiry::zeroed();
+    (inquiry.tuple.ports.source, inquiry.protocol) = (port, protocol::TCP);
+    inquiry.tcp_flags = ACK;
+    inquiry
+}
+
+/// Lets time pass, and returns for each reset whether the owner may have died.
+fn resets(segment: &mut Segment, search: &mut Search, time: Duration) -> Vec<bool> {
+    segment.run(time);
+    search.on_time(&segment.rosters[0], segment.now);
+    let resets = std::iter::from_fn(|| search.poll()).filter_map(|action| match action {
+        search::Action::Reset { may_have_died, .. } => Some(may_have_died),
+        _ => None,
+    });
+    resets.collect()
+}
+
+#[test]
+fn a_connection_is_reset_only_when_every_node_has_said_no_or_is_dead() {
+    let mut segment = Segment::new(3);
+    let mut search = Search::new(segment.now);
+    let deny = |segment: &Segment, search: &mut Search, batch, node| {
+        search.on_answer(segment.rosters[0].peer(node).unwrap(), batch, &[None]);
+    };
+    search.start(&[segment_from(1)], |_| false, segment.now);
+    deny(&segment, &mut search, 0, "n1");
+    deny(&segment, &mut search, 0, "n2");
+    assert!(resets(&mut segment, &mut search, seconds(1)).is_empty());
+    assert_eq!(resets(&mut segment, &mut search, seconds(5)), [false]);
+
+    segment.stopped.insert(2);
+    search.start(&[segment_from(2)], |_| false, segment.now);
+    deny(&segment, &mut search, 1, "n1");
+    assert!(resets(&mut segment, &mut search, seconds(8)).is_empty());
+    segment.lose_power(2);
+    assert_eq!(resets(&mut segment, &mut search, seconds(6)), [true]);
+}
+
+#[test]
+fn a_flood_of_segments_is_asked_about_at_a_limited_rate() {
+    let segment = Segment::new(2);
+    let mut search = Search::new(segment.now);
+    let flood = Vec::from_iter((0..50_000).flat_map(|port| [segment_from(port); 2]));
+    search.start(&flood, |_| false, segment.now);
+    search.on_time(&segment.rosters[0], segment.now);
+    let asked = std::iter::from_fn(|| search.poll()).map(|action| match action {
+        search::Action::Send(_, Body::Ask { questions, .. }) => questions.len(),
+        _ => 0,
+    });
+    assert_eq!(asked.sum::<usize>(), 10_000);
+}

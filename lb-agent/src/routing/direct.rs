@@ -1,0 +1,153 @@
+//! Which frontends use direct return, and this node's own backends for them.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use super::{
+    candidates::{self, Candidates, Member},
+    eviction::{self, Evictions, OfService},
+    service::Routes,
+};
+use crate::model::{Frontend, FrontendKind, Node, NodeName, Pool, Protocol, Service, Slice};
+
+/// What holds for a Service that does not say.
+#[derive(Clone, Debug, Default)]
+pub struct DirectReturn {
+    pub is_default: bool,
+    /// The ranges whose addresses are announced.
+    pub announced: Vec<IpNet>,
+}
+
+impl DirectReturn {
+    fn covers(&self, service: &Service, address: &IpAddr) -> bool {
+        let is_announced = || self.announced.iter().any(|range| range.contains(address));
+        (service.direct_return).unwrap_or_else(|| self.is_default || is_announced())
+    }
+
+    pub(super) fn concerns(&self, service: &Service) -> bool {
+        let mut addresses = (service.load_balancer_ips.iter()).chain(&service.external_ips);
+        addresses.any(|address| self.covers(service, address))
+    }
+
+    /// Gives the frontends that use direct return their own pools.
+    pub fn apply(
+        &self,
+        routes: &mut Routes,
+        service: &Service,
+        slices: &[Slice],
+        node: &Node,
+        health: &dyn Evictions,
+    ) {
+        let is_direct = |frontend: &&mut Frontend| {
+            matches!(
+                frontend.kind,
+                FrontendKind::LoadBalancer | FrontendKind::ExternalIp
+            ) && frontend.address.protocol != Protocol::Sctp
+                && self.covers(service, &frontend.address.address)
+        };
+        for frontend in routes.frontends.iter_mut().filter(is_direct) {
+            let own = if service.external_local {
+                frontend.pool.clone()
+            } else {
+                let health = &OfService(Some(service), health);
+                own_pool(frontend, service, slices, node, health)
+            };
+            // The entry node tries another when it hears nothing.
+            frontend.own = Some(Pool {
+                drop_when_empty: true,
+                ..own
+            });
+            frontend.drop_needless_members();
+        }
+    }
+}
+
+/// The entry node has applied the topology hints, which are for its own place.
+fn own_pool(
+    frontend: &Frontend,
+    service: &Service,
+    slices: &[Slice],
+    node: &Node,
+    health: &dyn Evictions,
+) -> Pool {
+    let dialled = frontend.address;
+    let mut ports = service.ports.iter();
+    let port = ports.find(|port| (port.port, port.protocol) == (dialled.port, dialled.protocol));
+    let members = port.map_or(Vec::new(), |port| {
+        candidates::members(slices, port, dialled.address)
+    });
+    let Candidates { all, serving, .. } = Candidates::cluster(&members, node);
+    let here = |members: Vec<Member>| {
+        let here = members
+            .into_iter()
+            .filter(|(_, it)| candidates::is_on(it, node));
+        Vec::from_iter(here.map(|(backend, _)| backend))
+    };
+    eviction::pool(here(all), &[], here(serving).into_iter(), health)
+}
+
+/// The node of each backend that a flow may be handed to. `None` stands for this one.
+pub fn placements(routes: &Routes, node: &Node) -> Vec<(IpAddr, Option<NodeName>)> {
+    if (routes.frontends.iter()).all(|frontend| frontend.own.is_none()) {
+        return Vec::new();
+    }
+    let mut placements = Vec::from_iter(routes.backends.iter().filter_map(|(backend, place)| {
+        let name = place.node.clone()?;
+        Some((backend.address, (name != node.name).then_some(name)))
+    }));
+    placements.dedup_by_key(|(address, _)| *address);
+    placements
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        model::{Hints, fixtures::*},
+        routing::{NoEvictions, route},
+    };
+
+    /// The backends of the own pool at the load-balancer IP, if that has one.
+    fn own(policy: &DirectReturn, annotation: Option<bool>) -> Option<Vec<IpAddr>> {
+        let web = Service {
+            load_balancer_ips: ["192.0.2.1".parse().unwrap()].into(),
+            direct_return: annotation,
+            ..service("web", "10.96.0.1")
+        };
+        // Each is meant for the other node's clients.
+        let endpoints = [("10.0.0.1", "here", "there"), ("10.0.0.2", "there", "here")];
+        let endpoints = endpoints.map(|(address, node, hint)| crate::model::Endpoint {
+            hints: Some(Box::new(Hints {
+                nodes: [hint.into()].into(),
+                ..Hints::default()
+            })),
+            ..endpoint(address, node)
+        });
+        let (slices, node) = ([slice("web", endpoints)], Node::named("here"));
+        let mut routes = route(&web, &slices, &node, &NoEvictions);
+        policy.apply(&mut routes, &web, &slices, &node, &NoEvictions);
+        let [cluster_ip, load_balancer] = &routes.frontends[..] else {
+            panic!("{routes:?}");
+        };
+        assert_eq!(cluster_ip.own, None);
+        assert_eq!(policy.concerns(&web), load_balancer.own.is_some());
+        let backends = load_balancer.own.as_ref()?.backends.iter();
+        Some(backends.map(|backend| backend.address).collect())
+    }
+
+    #[test]
+    fn the_annotation_outweighs_the_flags_and_the_own_pool_ignores_hints() {
+        let policy = |is_default, range: &str| DirectReturn {
+            is_default,
+            announced: vec![range.parse().unwrap()],
+        };
+        let local = Some(vec!["10.0.0.1".parse().unwrap()]);
+        let (elsewhere, announced) = ("198.51.100.0/24", "192.0.2.0/24");
+        assert_eq!(own(&policy(false, elsewhere), None), None);
+        assert_eq!(own(&policy(false, elsewhere), Some(true)), local);
+        assert_eq!(own(&policy(true, elsewhere), None), local);
+        assert_eq!(own(&policy(false, announced), None), local);
+        assert_eq!(own(&policy(true, announced), Some(false)), None);
+    }
+}

@@ -1,0 +1,6 @@
+//! Load-balancer addresses that outlive the node which their traffic enters by.
+
+mod direct_return;
+mod owners;
+mod peers;
+mod routed;
