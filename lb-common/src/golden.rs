@@ -65,6 +65,8 @@ fn structures() -> Vec<String> {
         Failure: backend at;
         Usage: packets bytes;
         Trace: caller backend client_port decision;
+        Announcer: ifindex heartbeat mac spare;
+        Sighting: address mac is_claim spare;
         Ports: source destination;
         NextHop: ifindex destination_mac source_mac;
         FlowState: status opened_at seen_at client server;

@@ -8,6 +8,7 @@
 #![cfg_attr(not(test), no_std)]
 
 mod address;
+mod announce;
 mod checksum;
 mod direct;
 mod flow;
@@ -26,6 +27,7 @@ mod time;
 pub mod young;
 
 pub use address::{Address, Family, Ipv4};
+pub use announce::{Announcer, Sighting, Stance};
 pub use checksum::Delta;
 pub use direct::{Handoff, Inquiry, Mac, NodeId, Peer};
 pub use flow::{Flow, FlowFlags, FlowKey, FragmentKey, Hook, NextHop, Phase, Ports, Tuple};

@@ -60,6 +60,10 @@ macro_rules! with_maps {
             USAGE = "lb_usage": PerCpuHash<L4Address, Usage>, OneBuild, MeteredFrontends, 1;
             TRACE = "lb_trace": Ring<(), Trace>, Programs, Fixed(1 << 18), 1;
 
+            ANNOUNCER = "lb_announcer": Array<u32, Announcer>, Agent, Fixed(1), 2;
+            ANNOUNCED = "lb_announced": Hash<Address, u32>, Agent, Frontends, 2;
+            SIGHTINGS = "lb_sightings": Ring<(), Sighting>, Programs, Fixed(1 << 17), 2;
+
             ROUTES4 = "lb_routes4": PerCpuArray<u32, CachedRoute<Ipv4>>, OneBuild, Fixed(ROUTES), 2;
             ROUTES6 = "lb_routes6": PerCpuArray<u32, CachedRoute<Address>>, OneBuild, Fixed(ROUTES), 2;
             SCRATCH = "lb_scratch": PerCpuArray<u32, ScratchMemory>, OneBuild, Fixed(2), 2;

@@ -36,7 +36,7 @@ use crate::{
         socket::Socket,
         xdp::Xdp,
     },
-    stages::{nudge, socket},
+    stages::{announce, nudge, socket},
 };
 
 #[classifier]
@@ -101,6 +101,12 @@ pub fn lb_nudge(ctx: TcContext) -> i32 {
         _ => nudge::send::<Ipv4>(&frame),
     };
     is_sent.into()
+}
+
+/// Never attached. The agent runs it on an ARP or NDP frame that is to be sent.
+#[classifier]
+pub fn lb_announce(ctx: TcContext) -> i32 {
+    announce::send(&Skb::new(ctx)).into()
 }
 
 #[xdp]

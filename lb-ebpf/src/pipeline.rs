@@ -21,12 +21,12 @@ use crate::{
         table::Find,
     },
     packet::{
-        access::{ETHERTYPE_IPV4, ETHERTYPE_IPV6, Macs, Mark, Packet, Verdict, is_same_mac},
+        access::{ETHERTYPE_ARP, ETHERTYPE_IPV4, ETHERTYPE_IPV6, Macs, Mark, Packet, Verdict, is_same_mac},
         skb::Skb,
         xdp::Xdp,
     },
     stages::{
-        entry, forward, fragments, icmp, liveness, owner, plan, refuse, sctp, select, snat, track,
+        announce, entry, forward, fragments, icmp, liveness, owner, plan, refuse, sctp, select, snat, track,
     },
 };
 
@@ -97,6 +97,7 @@ fn dispatch<P: Packet>(packet: &P, ethertype: Option<u16>) -> Verdict {
     match ethertype {
         Some(ETHERTYPE_IPV4) => handle::<P, Ipv4>(packet),
         Some(ETHERTYPE_IPV6) => handle::<P, Address>(packet),
+        Some(ETHERTYPE_ARP) if !P::IS_XDP && P::HOOK == Hook::INGRESS => announce::arp(packet),
         _ => Verdict::Pass,
     }
 }
@@ -194,6 +195,9 @@ fn slow_path<P: Packet, A: Ip>(packet: &P) -> Verdict {
         return Verdict::Drop;
     }
     if !set_key::<P, A>(packet, header, scratch) {
+        if A::IS_V6 && P::HOOK == Hook::INGRESS && icmp::is_icmp(header) {
+            return announce::ndp(packet, header);
+        }
         return refuse::flowless_fragment::<P, A>(header);
     }
     let context = &PacketContext {

@@ -8,6 +8,7 @@ use lb_common::{Address, Delta, NextHop};
 
 pub const ETHERNET_HEADER: u32 = 14;
 pub const ETHERTYPE_IPV4: u16 = 0x0800;
+pub const ETHERTYPE_ARP: u16 = 0x0806;
 pub const ETHERTYPE_IPV6: u16 = 0x86dd;
 
 /// The start of an Ethernet header: destination, then source.

@@ -1,5 +1,6 @@
 //! The stages of the slow path, and the socket hooks, which share the choice of a backend.
 
+pub mod announce;
 mod choose;
 pub mod entry;
 mod evidence;
