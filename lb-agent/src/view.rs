@@ -11,6 +11,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    announce::Reason,
     datapath::{InterfaceStatus, NodeSockets},
     health::Mode,
     model::{self, FrontendKind, Masquerade, Name, NodeName, Protocol, SocketAddress},
@@ -96,6 +97,9 @@ views! {
         pub health_mode: Mode,
         pub frontends: Vec<Frontend>,
         pub backends: Vec<ExplainedBackend>,
+        /// Those of its addresses that `--announce` covers.
+        #[serde(default)]
+        pub announced: Vec<AnnouncedAddress>,
         pub problems: Vec<String>,
     }
 
@@ -134,6 +138,9 @@ views! {
         /// `None` unless direct return or announcement is in use.
         #[serde(default)]
         pub segment: Option<Segment>,
+        /// `None` without `--announce`.
+        #[serde(default)]
+        pub announcement: Option<Announcement>,
         pub interfaces: Vec<InterfaceStatus>,
         pub maps: Vec<MapFill>,
         /// Every protocol is served, so this is always empty.
@@ -156,6 +163,53 @@ views! {
         pub presence: Presence,
         /// Whether this node hands flows to it.
         pub takes_flows: bool,
+    }
+
+    #[derive(Default)]
+    pub struct Announcement {
+        pub addresses: Vec<AnnouncedAddress>,
+        /// How many holders this node probes.
+        pub watched_nodes: usize,
+        /// By reason, since the agent started.
+        pub takeovers: BTreeMap<Reason, u64>,
+        /// Oldest first.
+        pub recent_takeovers: Vec<Takeover>,
+        /// How often another host was found to answer for an address that this node held.
+        pub duplicates: u64,
+    }
+
+    pub struct AnnouncedAddress {
+        pub address: IpAddr,
+        pub services: Vec<Name>,
+        pub state: Holding,
+        /// A node's name, or a foreign host's MAC address.
+        pub holder: Option<String>,
+        pub why: String,
+        /// Only if this node holds it.
+        pub seconds_held: Option<f64>,
+        /// Who answers for it too, while this node holds it.
+        pub rival: Option<String>,
+    }
+
+    #[derive(Copy, PartialEq, strum::IntoStaticStr, strum::VariantArray)]
+    #[strum(serialize_all = "lowercase")]
+    pub enum Holding {
+        /// By this node.
+        Held,
+        /// Another node holds it.
+        Elsewhere,
+        Vacant,
+        /// A host that takes no part in announcing answers for it.
+        Foreign,
+        /// It is a node's own address.
+        Refused,
+    }
+
+    pub struct Takeover {
+        pub address: IpAddr,
+        pub reason: Reason,
+        pub from: Option<String>,
+        pub seconds_ago: f64,
     }
 
     pub struct Source {

@@ -37,7 +37,25 @@ impl Stance {
 pub struct Sighting {
     pub address: Address,
     pub mac: [u8; 6],
-    /// It spoke unasked, which takes a running agent. An answer takes only a datapath.
-    pub is_claim: u8,
+    /// A [`Voice`].
+    pub voice: u8,
     pub spare: u8,
+}
+
+/// How a host has spoken for an address.
+#[repr(u8)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Voice {
+    Answer = 0,
+    /// An answer to a probe, in the form that only these programs give.
+    Datapath = 1,
+    /// It spoke unasked, which on a node takes a running agent.
+    Claim = 2,
+}
+
+impl Sighting {
+    pub fn voice(&self) -> Option<Voice> {
+        let mut voices = [Voice::Answer, Voice::Datapath, Voice::Claim].into_iter();
+        voices.find(|voice| *voice as u8 == self.voice)
+    }
 }

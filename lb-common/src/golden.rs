@@ -66,7 +66,7 @@ fn structures() -> Vec<String> {
         Usage: packets bytes;
         Trace: caller backend client_port decision;
         Announcer: ifindex heartbeat mac spare;
-        Sighting: address mac is_claim spare;
+        Sighting: address mac voice spare;
         Ports: source destination;
         NextHop: ifindex destination_mac source_mac;
         FlowState: status opened_at seen_at client server;

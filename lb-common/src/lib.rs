@@ -27,7 +27,7 @@ mod time;
 pub mod young;
 
 pub use address::{Address, Family, Ipv4};
-pub use announce::{Announcer, Sighting, Stance};
+pub use announce::{Announcer, Sighting, Stance, Voice};
 pub use checksum::Delta;
 pub use direct::{Handoff, Inquiry, Mac, NodeId, Peer};
 pub use flow::{Flow, FlowFlags, FlowKey, FragmentKey, Hook, NextHop, Phase, Ports, Tuple};

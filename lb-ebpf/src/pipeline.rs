@@ -21,7 +21,9 @@ use crate::{
         table::Find,
     },
     packet::{
-        access::{ETHERTYPE_ARP, ETHERTYPE_IPV4, ETHERTYPE_IPV6, Macs, Mark, Packet, Verdict, is_same_mac},
+        access::{
+            ETHERTYPE_ARP, ETHERTYPE_IPV4, ETHERTYPE_IPV6, Macs, Mark, Packet, Verdict, is_same_mac,
+        },
         skb::Skb,
         xdp::Xdp,
     },

@@ -1,6 +1,7 @@
 //! Looking at Holdfast on a node with the tools that an operator has.
 
 use std::collections::BTreeSet;
+use std::fs;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::process::Command;
@@ -97,6 +98,14 @@ impl<'a> Agent<'a> {
         let bpffs = format!("--bpffs={}", self.bpffs().display());
         self.try_run(&["cleanup", &bpffs])
             .unwrap_or_else(|error| panic!("{error}"));
+    }
+
+    /// Removes what a reboot would. Unlike `cleanup`, that spares the snapshot.
+    pub fn lose_kernel_state(self) {
+        let (state, aside) = (self.state_dir(), self.state_dir().with_extension("aside"));
+        fs::rename(&state, &aside).expect("set the state aside");
+        self.cleanup();
+        fs::rename(&aside, &state).expect("put the state back");
     }
 
     /// The entries of a pinned map as `bpftool` prints them: objects with a `key` and a `value`.

@@ -113,3 +113,35 @@ groups:
           summary: "Some Service ports use a protocol that Holdfast does not serve."
           description: >-
             `lb-agent status` on any node names them.
+
+      - alert: HoldfastAddressHeldTwice
+        expr: count by (address) (holdfast_address_held) > 1
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Several nodes answer for {{ $labels.address }}."
+          description: >-
+            They cannot hear each other: the segment is split, or they are on different segments.
+            `holdfast_address_held` names them.
+
+      - alert: HoldfastAddressContested
+        expr: >-
+          holdfast_contested_addresses > 0
+          or sum without (state) (holdfast_announced_addresses{state="foreign"}) > 0
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} hears another host answer for a load-balancer address."
+          description: >-
+            `lb-agent status` on that node names the address and the host.
+
+      - alert: HoldfastAddressTakenOver
+        expr: increase(holdfast_takeovers_total{reason="silence"}[5m]) > 0
+        labels:
+          severity: info
+        annotations:
+          summary: "{{ $labels.instance }} has taken over from a node that stopped answering."
+          description: >-
+            `lb-agent status` on that node lists the addresses and who held them.

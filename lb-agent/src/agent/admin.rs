@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::Agent;
 use crate::{
+    announce::Announcer,
     health::State,
     problem::Problem,
     serve::admin::{Filter, HealthCommand, Request, Responder},
@@ -22,7 +23,8 @@ impl Agent {
                 match self.reconciler.explain(&service, in_maps, now, traffic) {
                     Some(mut explanation) => {
                         self.explain_direct_return(&mut explanation);
-                        responder.send(&explanation);
+                        self.explain_announcement(&mut explanation);
+responder.send(&explanation);
                     }
                     None => responder.fail(format!(
                         "this node proxies no Service {service}; `lb-agent services` lists those it does"
@@ -46,6 +48,14 @@ impl Agent {
         }
     }
 
+    fn explain_announcement(&self, explanation: &mut view::Explanation) {
+        let all = (self.announcer.iter()).flat_map(|announcer| announcer.report().addresses);
+        let own = all.filter(|address| address.services.contains(&explanation.service));
+        explanation.announced = own.collect();
+        let problems = explanation.announced.iter().filter_map(|it| it.problem());
+        (explanation.problems).extend(problems.map(|problem| problem.to_string()));
+    }
+
     fn problems(&self) -> impl Iterator<Item = Problem> {
         let of_interfaces = self.network.interfaces.iter().filter_map(|interface| {
             let finding = format!("{}: {}", interface.name, interface.problem.as_ref()?);
@@ -57,6 +67,7 @@ impl Agent {
             .chain(self.reconciler.problems())
             .chain(self.datapath.problems())
             .chain(self.peers.problems())
+            .chain(self.announcer.iter().flat_map(Announcer::problems))
             .chain(self.audit_problem.clone())
     }
 
@@ -92,6 +103,7 @@ impl Agent {
             node_port_addresses: self.network.node_port_addresses.clone(),
             node_sockets: self.network.node_sockets.clone(),
             segment: self.segment(),
+            announcement: self.announcer.as_ref().map(Announcer::report),
             interfaces: self.network.interfaces.clone(),
             maps: (self
                 .datapath

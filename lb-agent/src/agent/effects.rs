@@ -63,6 +63,11 @@ impl Agent {
             Effect::Place(service, backends) => datapath.place(service, backends),
             Effect::Withdraw(address) => datapath.withdraw(&address),
             Effect::Commit => datapath.commit(),
+            Effect::Announce(wanted) => {
+                if let Some(announcer) = &self.announcer {
+                    announcer.set_wanted(wanted);
+                }
+            }
             Effect::HealthCheck(service, check) => outputs.health_checks.set(&service, check),
             Effect::Probe(probe) => _ = outputs.probes.send(probe),
             Effect::SetSuspect(backend, resets) => datapath.set_suspect(&backend, resets),

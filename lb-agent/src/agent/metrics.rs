@@ -3,13 +3,16 @@
 use std::collections::BTreeMap;
 
 use lb_common::Usage;
+use strum::VariantArray;
 
 use super::Agent;
 use crate::{
+    announce::Reason,
     datapath::{COUNTERS, Tally, TcStatus, XdpStatus},
     health::{Cause, Mode, Moment, Outcome},
     reconciler::CHECK_FAILED,
-    serve::metrics::{encode_usage, set_total},
+    serve::metrics::{encode_held, encode_usage, set_total},
+    view::{self, Holding},
 };
 
 impl Agent {
@@ -26,11 +29,31 @@ impl Agent {
             }
             true
         });
-        self.encode_metrics() + &encode_usage(&services)
+        let mut status = self.status();
+        let holders = self.read_announcement(&status.announcement.take().unwrap_or_default());
+        self.encode_metrics(&status) + &holders + &encode_usage(&services)
     }
 
-    fn encode_metrics(&self) -> String {
-        let (metrics, status, source) = (&self.metrics, self.status(), self.source_status.get());
+    /// Returns the series that name the addresses which this node holds.
+    fn read_announcement(&self, announcement: &view::Announcement) -> String {
+        let (metrics, addresses) = (&self.metrics, &announcement.addresses);
+        let in_state = |state| addresses.iter().filter(move |it| it.state == state);
+        for &state in Holding::VARIANTS {
+            (metrics.announced_addresses.with(state.into())).set(in_state(state).count() as i64);
+        }
+        for reason in Reason::VARIANTS {
+            let total = announcement.takeovers.get(reason).copied().unwrap_or(0);
+            set_total(&metrics.takeovers.with(reason.into()), total);
+        }
+        let contested = addresses.iter().filter(|it| it.rival.is_some());
+        metrics.contested_addresses.set(contested.count() as i64);
+        set_total(&metrics.duplicate_holders, announcement.duplicates);
+        (metrics.watched_holders).set(announcement.watched_nodes as i64);
+        encode_held(in_state(Holding::Held).map(|it| it.address))
+    }
+
+    fn encode_metrics(&self, status: &view::Status) -> String {
+        let (metrics, source) = (&self.metrics, self.source_status.get());
         metrics.build_info.with(&status.version).set(1);
         metrics.ready.set(status.ready.into());
         for mode in [Mode::Enforce, Mode::Observe, Mode::Off] {

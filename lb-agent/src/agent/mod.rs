@@ -21,6 +21,7 @@ use tokio::{
 pub use self::start::{Config, Source, run};
 use self::{effects::Outputs, trace::Tracers};
 use crate::{
+    announce::Announcer,
     datapath::{Datapath, Network, Repairs, Rings},
     health::{Clock, prober::Outcomes},
     model::{Change, NodeName},
@@ -45,6 +46,8 @@ struct Agent {
     reconciler: Reconciler,
     clock: Clock,
     datapath: Datapath,
+    /// `None` without `--announce`.
+    announcer: Option<Announcer>,
     outputs: Outputs,
     tracers: Tracers,
     metrics: Metrics,
@@ -111,6 +114,9 @@ impl Agent {
                 _ = inputs.terminate.recv() => break,
                 _ = inputs.interrupt.recv() => break,
             }
+        }
+        if let Some(announcer) = self.announcer.take() {
+            announcer.hand_over().await;
         }
         tracing::info!("stopping; the kernel goes on forwarding");
         self.datapath.set_tracing(false);

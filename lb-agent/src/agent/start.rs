@@ -10,6 +10,7 @@ use tokio::{
 
 use super::{Agent, Inputs, Outputs, Tracers, allocator, saver::Saver};
 use crate::{
+    announce::{self, Announcer},
     datapath::{self, Datapath, Repairs},
     health::{self, Clock, Mode, prober},
     model::NodeName,
@@ -112,21 +113,34 @@ pub async fn run(config: Config) -> Result<()> {
         tracing::warn!("{error:#}; status and the other commands will not work");
     }
 
+    let scope = announce::Scope {
+        ranges: config.peers.announce.clone(),
+        class: config.peers.load_balancer_class.clone(),
+    };
     let (prober, clock) = (prober::spawn()?, Clock::start());
     let direct_return = config.peers.policy();
     let (name, maps) = (node_name.clone(), datapath.direct_maps());
     let (peers, wanted_nodes) = Peers::new(name, config.peers, key, &config.health, maps);
+    let channels = announce::Channels {
+        segment: peers.segment.clone(),
+        network: network.clone(),
+        offer: peers.offer.clone(),
+    };
+    let announced = datapath.announced().clone();
+    let announcer = Announcer::start(node_name.clone(), scope.clone(), announced, channels).await?;
     let settings = reconciler::Config {
         direct_return,
         node_name,
         health_mode: config.health_mode,
         health: config.health,
         fetches_nodes: apiserver.is_some(),
+        announce: scope,
     };
     let mut agent = Agent {
         reconciler: Reconciler::resume(settings, snapshot, datapath.pinned(), clock.now()),
         clock,
         datapath,
+        announcer,
         outputs: Outputs {
             probes: prober.probes,
             apiserver,

@@ -2,6 +2,7 @@ use anyhow::Result;
 use clap::Args;
 
 use super::{
+    announced,
     client::Client,
     output::{age, list, or_dash},
     service_name, services,
@@ -62,6 +63,7 @@ impl Explain {
                         &health.evidence,
                     ]);
                 }
+                announced::fill(&explanation.announced, table);
                 let paths = explanation.backends.iter().filter_map(|backend| {
                     Some(format!(
                         "{} is {}",

@@ -1,5 +1,6 @@
 //! The command line: one file for each subcommand.
 
+mod announced;
 mod backends;
 mod cleanup;
 mod client;

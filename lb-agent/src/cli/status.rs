@@ -2,6 +2,7 @@ use anyhow::{Result, ensure};
 use clap::Args;
 
 use super::{
+    announced,
     client::Client,
     output::{Table, age, list},
 };
@@ -82,6 +83,10 @@ fn fill(status: &view::Status, table: &mut Table) {
         fill_segment(segment, table);
     }
 
+    if let Some(announcement) = &status.announcement {
+        announced::fill(&announcement.addresses, table);
+        announced::fill_takeovers(&announcement.recent_takeovers, table);
+    }
     table.heading(&["INTERFACE", "ROLE", "TC", "XDP"]);
     for interface in &status.interfaces {
         table.row(&[

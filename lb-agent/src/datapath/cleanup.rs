@@ -59,6 +59,7 @@ async fn remove(bpffs: &Path, is_shared: bool) -> Result<usize> {
     } else {
         network::detach_all(&pins).await?;
         network::remove_host_link().await?;
+        network::leave_groups().await?;
     }
     pins.names()?
         .iter()

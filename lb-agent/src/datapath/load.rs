@@ -19,6 +19,7 @@ use crate::problem::Problem;
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/lb-ebpf"));
 
 pub const SWEEP: &str = "lb_sweep";
+pub const ANNOUNCE: &str = "lb_announce";
 pub const NUDGE: &str = "lb_nudge";
 
 /// Changes nothing that is pinned or attached. Call it before any other thread is started.

@@ -1,5 +1,6 @@
 //! The kernel's side: loading and attaching the programs, and writing and auditing their maps.
 
+mod announced;
 mod cleanup;
 mod cluster_ips;
 mod direct;
@@ -36,10 +37,11 @@ use tokio::sync::{mpsc, watch};
 #[cfg(test)]
 pub use self::services::{ServiceMaps as SimulatedMaps, fake::Kernel as SimulatedKernel};
 pub use self::{
+    announced::{AnnouncedAddresses, Sightings},
     cleanup::{Removed, cleanup},
     direct::DirectMaps,
     flows::{FlowTables, Surveyor},
-    network::{InterfaceStatus, Network, NodeSockets, TcStatus, XdpStatus},
+    network::{Groups, InterfaceStatus, Network, NodeSockets, TcStatus, XdpStatus},
     observe::{COUNTERS, Decision, Rings, Tally},
     options::{Options, PinOptions, Switch, cidr},
 };
@@ -69,6 +71,7 @@ pub struct Datapath {
     usage: UsageMap,
     flows: FlowTables,
     surveyor: Surveyor,
+    announced: AnnouncedAddresses,
     flow_report: SharedReport,
     sockets: SocketHooks,
     node_addresses: watch::Sender<Vec<IpAddr>>,
@@ -201,6 +204,10 @@ impl Datapath {
 
     pub fn surveyor(&self) -> &Surveyor {
         &self.surveyor
+    }
+
+    pub fn announced(&self) -> &AnnouncedAddresses {
+        &self.announced
     }
 
     pub fn counter(&self, counter: lb_common::Counter) -> u64 {

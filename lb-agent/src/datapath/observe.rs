@@ -123,7 +123,7 @@ impl Rings {
     }
 }
 
-fn register<T: AsRawFd>(ring: T) -> Result<AsyncFd<T>> {
+pub(super) fn register<T: AsRawFd>(ring: T) -> Result<AsyncFd<T>> {
     // SAFETY: aya's ring buffers own their descriptor and never change it.
     Ok(
         unsafe { AsyncFd::register_with_interest(ring, Interest::READABLE) }

@@ -19,7 +19,7 @@ use lb_common::{
 use tokio::sync::{mpsc, watch};
 
 use super::{
-    Datapath, FlowTables, Network, Options, Rings, Surveyor,
+    AnnouncedAddresses, Datapath, FlowTables, Network, Options, Rings, Surveyor,
     cluster_ips::ClusterIps,
     flows::{self, SharedReport},
     leftovers::{self, Leftover},
@@ -88,6 +88,7 @@ impl Datapath {
         let (mut ebpf, maps) = load::load(options, inheritance).await?;
         let sweep = load::program_fd(&ebpf, load::SWEEP)?.try_clone_to_owned()?;
         let nudge = load::program_fd(&ebpf, load::NUDGE)?.try_clone_to_owned()?;
+        let announce = load::program_fd(&ebpf, load::ANNOUNCE)?.try_clone_to_owned()?;
 
         let state = Shared::<State>::adopt(maps.table(STATE), options)?;
         let settings = Shared::<Settings>::adopt(maps.table(SETTINGS))?;
@@ -130,6 +131,7 @@ impl Datapath {
         let datapath = Self {
             traffic: TrafficNotes::new(&maps)?,
             surveyor: Surveyor::new(&maps, nudge),
+            announced: AnnouncedAddresses::adopt(&maps, announce)?,
             counters: Counters::new(&maps)?,
             usage: UsageMap::new(&maps)?,
             flows: FlowTables::new(&maps),

@@ -35,6 +35,7 @@ pub fn service(service: &str, cluster_ip: &str) -> Service {
         .into(),
         external_ips: [].into(),
         load_balancer_ips: [].into(),
+        load_balancer_class: None,
         source_ranges: [].into(),
         internal_local: false,
         external_local: false,

@@ -49,6 +49,8 @@ pub struct Service {
     #[serde(default, skip_serializing_if = "is_default")]
     pub load_balancer_ips: Box<[IpAddr]>,
     #[serde(default, skip_serializing_if = "is_default")]
+    pub load_balancer_class: Option<Box<str>>,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub source_ranges: Box<[IpNet]>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub internal_local: bool,
@@ -150,6 +152,9 @@ pub struct Node {
     pub kubelet_port: u16,
     /// It is being deleted, or the autoscaler is about to delete it.
     pub leaving: bool,
+    /// It is labelled to take no traffic from external load balancers.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_excluded: bool,
 }
 
 impl Node {

@@ -67,6 +67,7 @@ impl Reconciler {
     /// True if routing may change.
     fn on_node(&mut self, name: &str, now: Moment, observer: &impl Observer) -> bool {
         self.saving.mark(Urgency::Prompt);
+        self.announced.touch();
         self.tell_monitor_of(name, now, observer);
         if *name != *self.node.name {
             return false;

@@ -3,6 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use crate::{
+    announce::Wanted,
     health::{Outcome, Probe, Survey},
     model::{Backend, Frontend, Name, NodeName, Replaces, SocketAddress},
     routing::HealthCheck,
@@ -30,6 +31,8 @@ pub enum Effect {
     Withdraw(SocketAddress),
     /// A batch of changes to the maps is complete.
     Commit,
+    /// It comes after the frontends of these addresses are in the maps.
+    Announce(Wanted),
     HealthCheck(Name, Option<HealthCheck>),
     /// Answer with [`super::Reconciler::on_outcome`].
     Probe(Probe),

@@ -23,6 +23,7 @@ pub use self::{
     resume::Pinned,
 };
 use crate::{
+    announce::{Catalogue, Scope, Wanted},
     health::{Mode, Moment, Monitor, Observer, SavedHealth, Settings},
     model::{Cluster, Frontend, Name, Node, NodeName, Overflow, SocketAddress},
     routing::{DirectReturn, Router, Update},
@@ -36,6 +37,7 @@ pub struct Config {
     /// Whether the source can fetch a Node again, as an apiserver can and a file cannot.
     pub fetches_nodes: bool,
     pub direct_return: DirectReturn,
+    pub announce: Scope,
 }
 
 pub struct Reconciler {
@@ -46,6 +48,7 @@ pub struct Reconciler {
     basis: Basis,
     router: Router,
     monitor: Monitor,
+    announced: Catalogue,
     /// What the operator has switched health to, overriding the flag.
     switched_mode: Option<Mode>,
     maps: MapsState,
@@ -95,6 +98,7 @@ impl Reconciler {
             }
             let health = self.monitor.evictions_in(self.mode());
             if let Some((service, updates)) = self.router.poll(&self.cluster, &self.node, health) {
+                (self.announced).review(&service, &self.cluster, &self.node, health);
                 for update in updates {
                     self.on_update(&service, update, now);
                 }
@@ -102,6 +106,8 @@ impl Reconciler {
                 return Some(Effect::Commit);
             } else if let Some(milestone) = self.milestone.take() {
                 self.wind_up(milestone);
+            } else if let Some(wanted) = self.poll_wanted() {
+                return Some(Effect::Announce(wanted));
             } else if let Some(probe) = self.monitor.poll_probe(now, observer) {
                 self.send_probe(probe, now, observer);
             } else if let Some(survey) = self.poll_survey(now) {
@@ -111,6 +117,11 @@ impl Reconciler {
             }
         }
         self.effects.pop_front()
+    }
+
+    fn poll_wanted(&mut self) -> Option<Wanted> {
+        let is_complete = matches!(self.basis, Basis::Snapshot | Basis::Listing);
+        self.announced.poll(&self.cluster, &self.node, is_complete)
     }
 
     pub fn next_due(&self) -> Option<Moment> {
@@ -196,6 +207,7 @@ impl Reconciler {
 
     fn wind_up(&mut self, milestone: Milestone) {
         let services = self.cluster.services().len();
+        self.announced.touch();
         if !self.maps.is_synced && matches!(self.basis, Basis::Snapshot | Basis::Listing) {
             self.maps.is_synced = true;
             self.effects.push_back(Effect::SetSynced);

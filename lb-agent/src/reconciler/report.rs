@@ -214,6 +214,7 @@ impl Reconciler {
                 .into_iter()
                 .map(|frontend| view::Frontend::new(name, frontend))
                 .collect(),
+            announced: Vec::new(),
             problems: (conflicts.map(|conflict| conflict.to_string()))
                 .chain(ceded)
                 .chain(sctp)

@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::{Basis, Config, Effect, MapsState, Milestone, Reconciler, Saving, Urgency};
 use crate::{
+    announce::Catalogue,
     health::{Mode, Moment, Monitor, SavedHealth},
     model::{Cluster, Frontend, Name, Node, SocketAddress},
     routing::{self, Evictions, NoEvictions, Router},
@@ -40,6 +41,7 @@ impl Reconciler {
         let node = cluster.node(&config.node_name).cloned();
         let mut reconciler = Self {
             monitor: Monitor::new(config.health.clone(), config.node_name.clone()),
+            announced: Catalogue::new(config.announce.clone()),
             node: node.unwrap_or_else(|| Node::named(&config.node_name)),
             router: Router::new(config.direct_return.clone()),
             config,

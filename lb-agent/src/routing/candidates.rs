@@ -70,7 +70,9 @@ pub fn is_on(endpoint: &Endpoint, node: &Node) -> bool {
 }
 
 /// The ready endpoints or, with none, those that still serve while they terminate.
-fn usable<'a: 'b, 'b>(members: impl Iterator<Item = &'b Member<'a>> + Clone) -> Vec<Member<'a>> {
+pub fn usable<'a: 'b, 'b>(
+    members: impl Iterator<Item = &'b Member<'a>> + Clone,
+) -> Vec<Member<'a>> {
     let ready: Vec<_> = members
         .clone()
         .filter(|(_, endpoint)| endpoint.ready)

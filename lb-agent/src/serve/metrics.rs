@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     sync::atomic::{AtomicU64, Ordering},
 };
 
@@ -137,6 +137,12 @@ metrics! {
     owner_searches: Labelled<Counter> ["outcome"] = "Flows under direct return whose owner was unknown or had died",
     rejected_messages: Labelled<Counter> ["reason"] = "Datagrams on the peers' port that were ignored",
 
+    announced_addresses: Labelled<Gauge> ["state"] = "Addresses that --announce covers, by who holds them",
+    takeovers: Labelled<Counter> ["reason"] = "Times that this node began to hold an address",
+    contested_addresses: Gauge = "Addresses that this node holds and another host also answers for",
+    duplicate_holders: Counter = "Times that another host was found to answer for an address that this node held",
+    watched_holders: Gauge = "Nodes that this one probes, to take over their addresses",
+
     map_entries: Labelled<Gauge> ["map"] = "Entries in a map",
     map_capacity: Labelled<Gauge> ["map"] = "Entries that a map can hold",
     repairs: Labelled<Counter> ["kind"] = "Map entries, links and pins that the audit put right",
@@ -150,7 +156,27 @@ impl Metrics {
     }
 }
 
-/// The series of `--service-metrics`, the only ones that take a label from the cluster.
+/// One series for each address that this node holds under `--announce`.
+pub fn encode_held(addresses: impl Iterator<Item = IpAddr>) -> String {
+    let mut addresses = addresses.peekable();
+    if addresses.peek().is_none() {
+        return String::new();
+    }
+    let family = Family::<[(&str, String); 1], Gauge>::default();
+    for address in addresses {
+        let labels = [("address", address.to_string())];
+        family.get_or_create(&labels).set(1);
+    }
+    let mut registry = Registry::with_prefix("holdfast");
+    registry.register(
+        "address_held",
+        "1 on the node that holds an address",
+        family,
+    );
+    encode(&registry)
+}
+
+/// The series of `--service-metrics`.
 pub fn encode_usage(services: &BTreeMap<Name, Usage>) -> String {
     let mut registry = Registry::with_prefix("holdfast");
     let [packets, bytes] = [

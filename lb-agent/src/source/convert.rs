@@ -173,6 +173,7 @@ fn service(object: wire::Service, notes: &mut Vec<String>) -> Result<Change> {
             ingress.map(|ingress| &ingress.ip),
             notes,
         )?,
+        load_balancer_class: spec.load_balancer_class.as_deref().map(Into::into),
         source_ranges: spec
             .load_balancer_source_ranges
             .iter()
@@ -318,6 +319,7 @@ fn node(object: wire::Node, notes: &mut Vec<String>) -> Result<Change> {
         kubelet_port: Some(status.daemon_endpoints.kubelet_endpoint.port)
             .filter(|&port| port != 0)
             .unwrap_or(DEFAULT_KUBELET_PORT),
+        is_excluded: metadata.labels.excluded,
         leaving: metadata.deletion_timestamp.is_some()
             || spec
                 .taints

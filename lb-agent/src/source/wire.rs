@@ -46,6 +46,11 @@ pub struct Labels {
         deserialize_with = "present"
     )]
     pub headless: bool,
+    #[serde(
+        rename = "node.kubernetes.io/exclude-from-external-load-balancers",
+        deserialize_with = "present"
+    )]
+    pub excluded: bool,
     #[serde(rename = "kubernetes.io/service-name")]
     pub service_name: Option<String>,
     #[serde(rename = "topology.kubernetes.io/zone")]
@@ -116,6 +121,7 @@ lenient! {
         ports: Vec<Port>,
         #[serde(rename = "externalIPs")]
         external_ips: Vec<String>,
+        load_balancer_class: Option<String>,
         load_balancer_source_ranges: Vec<String>,
         internal_traffic_policy: String,
         external_traffic_policy: String,

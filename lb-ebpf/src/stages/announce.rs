@@ -5,7 +5,7 @@
 //! frames, for which it would otherwise need a packet socket.
 
 use bytemuck::{Pod, Zeroable};
-use lb_common::{Address, Announcer, Delta, Family, Hook, Ipv4, NextHop, Sighting, Stance};
+use lb_common::{Address, Announcer, Delta, Family, Hook, Ipv4, NextHop, Sighting, Stance, Voice};
 
 use super::icmp;
 use crate::{
@@ -25,6 +25,9 @@ use crate::{
 const ARP_FORMAT: [u16; 3] = [1u16.to_be(), 0x0800u16.to_be(), 0x0604u16.to_be()];
 const ARP_REQUEST: u16 = 1u16.to_be();
 const ARP_REPLY: u16 = 2u16.to_be();
+/// Follows the answer to a probe, where a short frame has padding.
+const ARP_SIGNATURE: u32 = u32::from_ne_bytes(*b"hold");
+const ARP_END: u32 = size_of::<Arp>() as u32;
 
 const SOLICITATION: u8 = 135;
 const ADVERTISEMENT: u8 = 136;
@@ -90,9 +93,20 @@ pub fn arp<P: Packet>(packet: &P) -> Verdict {
     let is_request = arp.operation == ARP_REQUEST;
     let (sender, target) = (Ipv4 { octets: arp.sender }, Ipv4 { octets: arp.target });
     // Some hosts announce themselves with a reply, which then names the address twice.
-    note(&sender.widen(), &back, is_request || sender == target);
+    let voice = if is_request || sender == target {
+        Voice::Claim
+    } else if packet.read::<u32>(ARP_END) == Some(ARP_SIGNATURE) {
+        Voice::Datapath
+    } else {
+        Voice::Answer
+    };
+    note(&sender.widen(), &back, voice);
     if !is_request || sender == target || !is_held(&target.widen()) {
         return Verdict::Pass;
+    }
+    if sender == Ipv4::zeroed() {
+        // Only another host's probe can be too short for it.
+        let _ = packet.write(ARP_END, &ARP_SIGNATURE);
     }
     let reply = Arp {
         format: ARP_FORMAT,
@@ -125,8 +139,13 @@ pub fn ndp<P: Packet, A: Ip>(packet: &P, header: &Header<A>) -> Verdict {
     }
     let tuple = &header.key.tuple;
     if message.kind == ADVERTISEMENT {
-        let is_claim = message.flags & (SOLICITED | OVERRIDE) == OVERRIDE;
-        note(&message.target, &back, is_claim);
+        // Other hosts answer a probe to all, and these programs only to the one that sent it.
+        let voice = match message.flags & (SOLICITED | OVERRIDE) {
+            OVERRIDE => Voice::Claim,
+            0 if packet.is_addressed_to(&back.source_mac) => Voice::Datapath,
+            _ => Voice::Answer,
+        };
+        note(&message.target, &back, voice);
         // The router answers a solicitation from a held address, and the stack would forward that.
         if is_held(&tuple.destination.widen()) {
             return Verdict::Drop;
@@ -201,21 +220,21 @@ fn is_held(address: &Address) -> bool {
 
 /// The frame's sender has spoken for `address`. With no agent to settle it, a claim wins.
 #[inline(never)]
-fn note(address: &Address, back: &NextHop, is_claim: bool) {
+fn note(address: &Address, back: &NextHop, voice: Voice) {
     let Some(stance) = ANNOUNCED.find(address) else {
         return;
     };
     let Some(own) = ANNOUNCER.get(0) else {
         return;
     };
-    if is_claim && now().millis_since(own.heartbeat) > Announcer::HEARTBEAT_MILLIS {
+    if voice == Voice::Claim && now().millis_since(own.heartbeat) > Announcer::HEARTBEAT_MILLIS {
         *stance = Stance::LISTENING;
     }
     if let Some(mut entry) = SIGHTINGS.reserve(0) {
         entry.write(Sighting {
             address: *address,
             mac: back.destination_mac,
-            is_claim: is_claim.into(),
+            voice: voice as u8,
             spare: 0,
         });
         entry.submit(0);

@@ -76,7 +76,7 @@ fn every_metric_has_its_row() {
         .collect();
     let documented = rows(METRICS, "holdfast_").into_iter().map(|row| row[0]);
     let by_default: BTreeSet<_> = documented
-        .filter(|name| !name.starts_with("holdfast_service_"))
+        .filter(|name| !name.starts_with("holdfast_service_") && *name != "holdfast_address_held")
         .collect();
     assert_eq!(served, by_default);
 }

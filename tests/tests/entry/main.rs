@@ -4,3 +4,5 @@ mod direct_return;
 mod owners;
 mod peers;
 mod routed;
+mod announcement;
+mod holders;

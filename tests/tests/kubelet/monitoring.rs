@@ -70,7 +70,11 @@ pub fn prometheus_has_what_the_chart_asks_for(cluster: &Cluster) {
         .flat_map(|query| query.split(|character| !is_name(character)));
     let metrics = BTreeSet::from_iter(words.filter(|word| word.starts_with("holdfast_")));
     assert!(!metrics.is_empty());
-    for metric in metrics {
+    // Only a node that holds an announced address has that series, as the suite `entry` shows.
+    for metric in metrics
+        .into_iter()
+        .filter(|it| *it != "holdfast_address_held")
+    {
         assert_ne!(count(metric).unwrap(), 0, "no agent has {metric}");
     }
     prometheus.kill();

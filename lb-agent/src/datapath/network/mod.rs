@@ -7,6 +7,7 @@ mod attach;
 mod bandwidth;
 mod clsact;
 mod conntrack;
+mod groups;
 mod host;
 mod host_link;
 mod host_routes;
@@ -36,6 +37,7 @@ pub use self::{
     attach::has_tcx,
     clsact::{detach_all, forget_filters},
     conntrack::Conntrack,
+    groups::{Groups, leave_groups},
     host::NodeSockets,
     host_link::remove_host_link,
     links::Links,
@@ -362,6 +364,7 @@ impl Task {
             let new = Network {
                 interfaces: self.attacher.status(),
                 addresses: global.map(|address| address.address).collect(),
+                gateways: self.watcher.topology().gateways.clone(),
                 node_port_addresses: self.node_port_addresses().collect(),
                 health_check_addresses: self.health_check_addresses(),
                 lacks_forwarding: [false, true].map(|is_v6| self.lacks_forwarding(is_v6)),

@@ -13,6 +13,8 @@ pub struct Network {
     pub interfaces: Vec<InterfaceStatus>,
     /// The global addresses of all devices.
     pub addresses: BTreeSet<IpAddr>,
+    /// The routers of the default routes, each with the index of its device.
+    pub gateways: BTreeSet<(u32, IpAddr)>,
     pub node_port_addresses: Vec<IpAddr>,
     /// Those, or the unspecified address of a family in which NodePorts are on every address.
     pub health_check_addresses: Vec<IpAddr>,

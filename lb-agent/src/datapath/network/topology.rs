@@ -16,7 +16,7 @@ use rtnetlink::{
         address::{AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope},
         link::{LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage},
         neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage},
-        route::{RouteAttribute, RouteHeader, RouteMessage},
+        route::{RouteAddress, RouteAttribute, RouteHeader, RouteMessage},
     },
     sys::AsyncSocket,
 };
@@ -35,6 +35,8 @@ pub struct Topology {
     pub addresses: Vec<LinkAddress>,
     /// The links that carry a default route of the main table.
     pub default_routes: BTreeSet<u32>,
+    /// The routers that those routes lead to.
+    pub gateways: BTreeSet<Neighbour>,
     /// Some routing rule selects by the source address.
     pub has_source_rules: bool,
     /// The CNI's bandwidth plugin has run while this was watched.
@@ -202,7 +204,8 @@ impl Watcher {
             };
         } else if changes.policy {
             self.topology.has_source_rules = rules::any_selects_by_source(&self.handle).await;
-            self.topology.default_routes = default_routes(&self.handle).await?;
+            (self.topology.default_routes, self.topology.gateways) =
+                default_routes(&self.handle).await?;
             changes.interfaces = true;
         }
         self.is_stale = false;
@@ -317,30 +320,41 @@ pub async fn read(handle: &Handle) -> Result<Topology> {
         .try_filter_map(async |message| Ok(address(&message, &links)))
         .try_collect()
         .await?;
+    let (default_routes, gateways) = default_routes(handle).await?;
     Ok(Topology {
         has_source_rules: rules::any_selects_by_source(handle).await,
         has_bandwidth_plugin: links.values().any(Link::is_bandwidth_plugins),
         links,
         addresses,
-        default_routes: default_routes(handle).await?,
+        default_routes,
+        gateways,
     })
 }
 
-async fn default_routes(handle: &Handle) -> Result<BTreeSet<u32>> {
-    let mut links = BTreeSet::new();
+/// Their links, and their routers.
+async fn default_routes(handle: &Handle) -> Result<(BTreeSet<u32>, BTreeSet<Neighbour>)> {
+    let (mut links, mut gateways) = (BTreeSet::new(), BTreeSet::new());
+    let mut add = |index: u32, attributes: &[RouteAttribute]| {
+        links.insert(index);
+        gateways.extend(attributes.iter().filter_map(|attribute| match attribute {
+            RouteAttribute::Gateway(RouteAddress::Inet(v4)) => Some((index, IpAddr::V4(*v4))),
+            RouteAttribute::Gateway(RouteAddress::Inet6(v6)) => Some((index, IpAddr::V6(*v6))),
+            _ => None,
+        }));
+    };
     let mut routes = routes(handle, RouteHeader::RT_TABLE_MAIN.into());
     while let Some(route) = routes.try_next().await? {
         for attribute in route.attributes.iter().filter(|_| is_default(&route)) {
             match attribute {
-                RouteAttribute::Oif(index) => _ = links.insert(*index),
+                RouteAttribute::Oif(index) => add(*index, &route.attributes),
                 RouteAttribute::MultiPath(hops) => {
-                    links.extend(hops.iter().map(|hop| hop.interface_index))
+                    (hops.iter()).for_each(|hop| add(hop.interface_index, &hop.attributes));
                 }
                 _ => {}
             }
         }
     }
-    Ok(links)
+    Ok((links, gateways))
 }
 
 /// The routes of a table, in both families.

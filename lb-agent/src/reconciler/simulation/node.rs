@@ -82,6 +82,7 @@ impl SimulatedNode {
             node_name: HERE.into(),
             health_mode: Mode::Enforce,
             health: default_settings(),
+            announce: crate::announce::Scope::default(),
             fetches_nodes: true,
             direct_return: Default::default(),
         };

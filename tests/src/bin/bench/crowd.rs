@@ -10,7 +10,6 @@ use lb_tests::{Lab, Node, Object, Pod, Proxy, Service, Source};
 
 use crate::catalogue;
 use crate::farm::Farm;
-use crate::maps::lose_kernel_state;
 use crate::measure::{await_answer, await_quiet, median, serving_after};
 use crate::packet::TARGET_PORT;
 
@@ -84,7 +83,7 @@ impl Crowd {
     pub fn start_afresh(&self, client: usize) -> f64 {
         let node = self.client_nodes()[client];
         node.proxy().kill();
-        lose_kernel_state(node);
+        node.agent().lose_kernel_state();
         fs::remove_dir_all(node.agent().state_dir()).expect("remove the snapshot");
         let start = Instant::now();
         node.proxy().start();

@@ -67,18 +67,6 @@ pub fn count_entries(node: &Node, map: &str) -> usize {
     }
 }
 
-/// Does to a stopped agent's maps and links what a reboot would.
-pub fn lose_kernel_state(node: &Node) {
-    let (state, aside) = (
-        node.agent().state_dir(),
-        node.agent().state_dir().with_extension("aside"),
-    );
-    // `cleanup` removes the snapshot too, which a reboot does not.
-    fs::rename(&state, &aside).expect("set the state aside");
-    node.agent().cleanup();
-    fs::rename(&aside, &state).expect("put the state back");
-}
-
 /// What the kernel charges for all of an agent's pinned maps, in MiB.
 pub fn kernel_memory(node: &Node) -> f64 {
     let pins = fs::read_dir(node.agent().bpffs())

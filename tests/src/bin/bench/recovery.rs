@@ -21,7 +21,7 @@ use crate::crowd::Crowd;
 use crate::farm::Farm;
 use crate::figure::Bound::AtMost;
 use crate::figure::Figure;
-use crate::maps::{Slots, lose_kernel_state};
+use crate::maps::Slots;
 use crate::measure::{await_answer, await_that, serving_after};
 use crate::packet::TARGET_PORT;
 
@@ -94,7 +94,7 @@ fn restart(crowd: &Crowd) -> f64 {
 fn reboot(crowd: &Crowd) -> f64 {
     let (node, client) = (crowd.holdfast(), &crowd.clients[0]);
     node.proxy().kill();
-    lose_kernel_state(node);
+    node.agent().lose_kernel_state();
     let dial = client.dial(Tcp, crowd.sample[0]);
     let answer = dial.timeout(Duration::from_millis(50)).ask();
     assert!(answer.is_err(), "a Service outlived the reboot");

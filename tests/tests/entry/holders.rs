@@ -1,0 +1,93 @@
+//! Who holds an announced address, as the kernels and the agents have it.
+
+use std::net::{IpAddr, Ipv6Addr};
+
+use lb_common::Stance;
+use lb_tests::{Lab, Node, SETTLE, eventually};
+use serde::Deserialize;
+use serde_json::Value;
+
+/// Makes the agents announce the addresses of the nodes' own subnet.
+pub const ANNOUNCE: &str = "--announce=192.168.50.0/24,fd00:50::/64";
+
+/// The addresses that a node's datapath answers for, with or without its agent.
+pub fn held_by(node: &Node) -> Vec<IpAddr> {
+    let entries = node.agent().dump("lb_announced");
+    let held = (entries.iter()).filter(|entry| entry["value"] == Stance::HOLDING);
+    let address = |entry: &Value| {
+        let octets = <[u8; 16]>::deserialize(&entry["key"]["octets"]).expect("an address");
+        Ipv6Addr::from(octets).to_canonical()
+    };
+    let mut held: Vec<_> = held.map(address).collect();
+    held.sort();
+    held
+}
+
+/// Waits until each address is held by exactly one of `nodes`, and returns those in the same order.
+#[track_caller]
+pub fn wait_for_holders<'a>(nodes: &[&'a Node], addresses: &[IpAddr]) -> Vec<&'a Node> {
+    eventually("each address has one holder", SETTLE, || {
+        let held = Vec::from_iter(nodes.iter().map(|node| (*node, held_by(node))));
+        let holder = |address: &IpAddr| {
+            let holders = held.iter().filter(|(_, held)| held.contains(address));
+            match Vec::from_iter(holders.map(|(node, _)| *node))[..] {
+                [holder] => Ok(holder),
+                ref holders => Err(format!("{address} has {} holders", holders.len())),
+            }
+        };
+        addresses.iter().map(holder).collect::<Result<Vec<_>, _>>()
+    })
+}
+
+pub fn mac_of(node: &Node) -> String {
+    let links: Value = serde_json::from_str(&node.run("ip -j link show eth0")).expect("JSON");
+    links[0]["address"].as_str().expect("a MAC").to_owned()
+}
+
+/// Waits until the router sends an address's traffic to this node. It makes the router ask nothing.
+#[track_caller]
+pub fn wait_for_router(lab: &Lab, address: IpAddr, node: &Node) {
+    let (mac, what) = (mac_of(node), format!("{address} leads to {}", node.name()));
+    eventually(&what, SETTLE, || {
+        let entry = (lab.router()).run(&format!("ip neighbour show {address} dev switch"));
+        entry.contains(&mac).then_some(()).ok_or(entry)
+    });
+}
+
+/// What a node's `status` says of an address, or `null`.
+pub fn announced(node: &Node, address: IpAddr) -> Value {
+    let status: Value = node.agent().json("status");
+    let mut all = status["announcement"]["addresses"]
+        .as_array()
+        .into_iter()
+        .flatten();
+    let found = all.find(|entry| entry["address"] == address.to_string());
+    found.cloned().unwrap_or_default()
+}
+
+/// Waits until the agents of `nodes` agree on each address's holder, and none has a better right to
+/// it. Returns the holders in the order of the addresses.
+#[track_caller]
+pub fn wait_for_agreement<'a>(nodes: &[&'a Node], addresses: &[IpAddr]) -> Vec<&'a Node> {
+    eventually("the agents agree on the holders", SETTLE, || {
+        let holders = wait_for_holders(nodes, addresses);
+        for node in nodes {
+            let status: Value = node.agent().json("status");
+            let all = status["announcement"]["addresses"].as_array();
+            for (address, holder) in addresses.iter().zip(&holders) {
+                let mut all = all.into_iter().flatten();
+                let entry = all.find(|entry| entry["address"] == address.to_string());
+                let is_settled = entry.is_some_and(|entry| {
+                    let why = entry["why"].as_str().unwrap_or_default();
+                    entry["holder"] == holder.name()
+                        && entry["rival"].is_null()
+                        && (entry["state"] == "held" || why.starts_with("it ranks better"))
+                });
+                if !is_settled {
+                    return Err(format!("{} says {entry:?}", node.name()));
+                }
+            }
+        }
+        Ok(holders)
+    })
+}
