@@ -28,7 +28,8 @@ use crate::{
         xdp::Xdp,
     },
     stages::{
-        announce, entry, forward, fragments, icmp, liveness, owner, plan, refuse, sctp, select, snat, track,
+        announce, entry, forward, fragments, icmp, liveness, owner, plan, refuse, sctp, select,
+        snat, track,
     },
 };
 

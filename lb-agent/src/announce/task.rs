@@ -9,7 +9,7 @@ use std::{
 use anyhow::Result;
 use tokio::{
     sync::{oneshot, watch},
-    time::sleep_until,
+    time::{sleep, sleep_until},
 };
 
 use super::{
@@ -32,6 +32,9 @@ const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(250);
 const AUDIT_BEATS: u32 = 4;
 /// The longest that a stopping agent waits for other nodes to take its addresses.
 const HANDOVER_TIME: Duration = Duration::from_secs(1);
+
+/// After that it stays for this long, so that the new holders can ask it which flows it owns.
+const LINGER_TIME: Duration = Duration::from_millis(300);
 
 /// What the task shares with the rest of the agent.
 pub struct Channels {
@@ -155,9 +158,13 @@ impl Announcer {
 
     /// Returns once other nodes hold this one's addresses. What nobody takes stays with the datapath.
     pub async fn hand_over(self) {
+        let has_successors = lock(&self.shared).election.awaits_successors();
         let (done, has_ended) = oneshot::channel();
         if self.stop.send(done).is_ok() {
             let _ = has_ended.await;
+        }
+        if has_successors {
+            sleep(LINGER_TIME).await;
         }
     }
 }

@@ -149,8 +149,19 @@ fn a_dead_nodes_share_moves_and_comes_back_and_nothing_else_does() {
     let (share, kept) = (share_of(victim), others.map(held_by));
     assert_eq!(victim.metric("holdfast_address_held") as usize, share.len());
 
+    let connect = |address: &IpAddr| {
+        let dial = world.lab.outside().dial(Tcp, (*address, 80).into());
+        let connection = dial.timeout(SETTLE).connect().unwrap();
+        connection.ask().unwrap();
+        connection
+    };
+    let connections = Vec::from_iter(share.iter().map(connect));
+
     victim.cut();
     world.wait_for_move(&others, &share);
+    for connection in connections {
+        assert_eq!(connection.ask().unwrap().server, "backend");
+    }
     world.reach(&addresses);
     assert_eq!(takeovers(&others, "silence"), share.len());
     let heir = wait_for_holders(&others, &share[..1])[0];

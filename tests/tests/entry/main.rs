@@ -1,8 +1,8 @@
 //! Load-balancer addresses that outlive the node which their traffic enters by.
 
+mod announcement;
 mod direct_return;
+mod holders;
 mod owners;
 mod peers;
 mod routed;
-mod announcement;
-mod holders;

@@ -56,11 +56,24 @@ async fn follow(
     mut changes: watch::Receiver<Option<BTreeSet<Membership>>>,
     report: watch::Sender<Option<Problem>>,
 ) {
-    while let Ok(Ok(())) | Err(_) = tokio::time::timeout(AUDIT_INTERVAL, changes.changed()).await {
+    let mut netlink = None;
+    loop {
+        let is_audit = match tokio::time::timeout(AUDIT_INTERVAL, changes.changed()).await {
+            Ok(Ok(())) => false,
+            Ok(Err(_)) => return,
+            Err(_) => true,
+        };
         let Some(wanted) = changes.borrow_and_update().clone() else {
             continue;
         };
-        let problem = apply(&wanted).await.err().map(|error| {
+        if is_audit && wanted.is_empty() && report.borrow().is_none() {
+            continue;
+        }
+        let applied = async {
+            let handle = netlink.take().map_or_else(topology::connect, Ok)?;
+            apply(netlink.insert(handle), &wanted).await
+        };
+        let problem = applied.await.err().map(|error| {
             Problem::new(
                 error,
                 "IPv6 must be enabled on the device, and many groups need a larger net.core.optmem_max",
@@ -74,12 +87,11 @@ async fn follow(
 }
 
 pub async fn leave_groups() -> Result<()> {
-    apply(&BTreeSet::new()).await
+    apply(&topology::connect()?, &BTreeSet::new()).await
 }
 
-async fn apply(wanted: &BTreeSet<Membership>) -> Result<()> {
-    let netlink = topology::connect()?;
-    let joined = joined(&netlink).await;
+async fn apply(netlink: &Handle, wanted: &BTreeSet<Membership>) -> Result<()> {
+    let joined = joined(netlink).await;
     let joined = joined.context("cannot list the multicast groups")?;
     for membership @ (_, group) in joined.difference(wanted) {
         let removal = netlink.address().del(message(membership)).execute();
