@@ -39,6 +39,7 @@ mod node;
 mod proxy;
 pub mod story;
 mod system;
+pub mod takeover;
 mod traffic;
 mod wait;
 

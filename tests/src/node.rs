@@ -185,13 +185,18 @@ impl Node {
 
     /// A loss of power: its daemons halt and its packets vanish. Nobody is told.
     pub fn cut(&self) {
-        self.router
-            .ip(&format!("link set dev {} nomaster", self.name()));
+        self.cut_off();
         self.machine().daemons.set_frozen(true);
         self.cgroup.child("proxy").set_frozen(true);
     }
 
-    /// Undoes [`cut`](Self::cut).
+    /// The switch stops carrying its frames. It runs on, and its link stays up.
+    pub fn cut_off(&self) {
+        self.router
+            .ip(&format!("link set dev {} nomaster", self.name()));
+    }
+
+    /// Undoes either of the two.
     pub fn restore(&self) {
         self.machine().daemons.set_frozen(false);
         self.cgroup.child("proxy").set_frozen(false);

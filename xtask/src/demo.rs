@@ -7,7 +7,7 @@ use crate::{cargo, lab, setup, shell};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Leave the Holdfast lab running, to look around with `cargo xtask lab`
+    /// Play only the first story and leave its Holdfast lab running, to look around with `cargo xtask lab`
     #[arg(long)]
     keep: bool,
 }

@@ -58,7 +58,8 @@ pub fn provide_arm64(arm64: &[Artifact]) -> Result<()> {
     tools::link(&folder)
 }
 
-fn programs(name: &str, architecture: Architecture, packages: &[&str]) -> Result<()> {
+/// Unpacks packages, with all that they need, as the tool `debian-<name>`.
+pub fn programs(name: &str, architecture: Architecture, packages: &[&str]) -> Result<()> {
     provide(name, |folder| {
         BareMachine::new(architecture)?.unpack_with_dependencies(packages, folder)
     })

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use crate::architecture::Architecture::Amd64;
 use crate::{guests, kubelet, released, shell, system, tools};
 
 pub fn run() -> Result<()> {
@@ -20,5 +21,6 @@ pub fn run() -> Result<()> {
 /// Installs the programs that a lab runs, other than the agent.
 pub fn prepare_lab() -> Result<()> {
     system::prepare()?;
-    tools::install(tools::LAB)
+    tools::install(tools::LAB)?;
+    guests::programs("keepalived", Amd64, &["keepalived"])
 }

@@ -6,3 +6,4 @@ mod holders;
 mod owners;
 mod peers;
 mod routed;
+mod stories;

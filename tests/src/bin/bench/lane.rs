@@ -10,7 +10,7 @@ use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use lb_tests::{Lab, Node, SETTLE};
+use lb_tests::{Host, Lab, Node, SETTLE};
 use nix::ifaddrs::getifaddrs;
 use nix::sys::socket::bind;
 use nix::unistd::Pid;
@@ -62,7 +62,7 @@ impl Lane {
             uplink: Device::find(node, "eth0"),
             programs,
             sender,
-            receiver: receive_on_own_thread(node),
+            receiver: receive_on_own_thread(node, "eth0"),
             sent: 0,
         }
     }
@@ -109,13 +109,15 @@ pub fn packet_socket(device: &str, protocol: i32) -> Socket {
     socket
 }
 
-/// Gives the uplink's ring a kernel thread. It shares the sender's core and does not interrupt the
+/// Gives a veth's ring a kernel thread. It shares the sender's core and does not interrupt the
 /// sender, so it finds whole bursts, as it would under load.
-fn receive_on_own_thread(node: &Node) -> Pid {
+pub fn receive_on_own_thread(node: &Host, device: &str) -> Pid {
+    let prefix = format!("napi/{device}-");
     let threads = || -> BTreeSet<i32> {
         let processes = fs::read_dir("/proc").expect("list the processes").flatten();
         let pollers = processes.filter(|process| {
-            fs::read(process.path().join("comm")).is_ok_and(|name| name.starts_with(b"napi/eth0-"))
+            fs::read(process.path().join("comm"))
+                .is_ok_and(|name| name.starts_with(prefix.as_bytes()))
         });
         pollers
             .filter_map(|process| process.file_name().to_str()?.parse().ok())
@@ -123,7 +125,7 @@ fn receive_on_own_thread(node: &Node) -> Pid {
     };
     let others = threads();
     // Only a sysfs that is mounted inside the node shows its devices.
-    node.run("unshare --mount sh -c 'mount -t sysfs sysfs /sys && echo 1 > /sys/class/net/eth0/threaded'");
+    node.run(&format!("unshare --mount sh -c 'mount -t sysfs sysfs /sys && echo 1 > /sys/class/net/{device}/threaded'"));
     let [pid] = Vec::from_iter(&threads() - &others)[..] else {
         panic!("{} did not get exactly one new receive thread", node.name());
     };

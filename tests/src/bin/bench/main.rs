@@ -4,6 +4,8 @@ mod catalogue;
 mod chart;
 mod connections;
 mod crowd;
+mod download;
+mod entry;
 mod failover;
 mod farm;
 mod figure;
@@ -77,6 +79,12 @@ enum Benchmark {
     Overhead,
     /// What clients see when a node or a backend dies
     Failover,
+    /// What clients see when the node that holds a load-balancer address fails
+    Entry,
+    /// Ten minutes in which that address is not to move
+    Steadiness,
+    /// An entry node's CPU for a download, under direct return
+    Download,
     /// Restart, reboot, a lost apiserver and tampering, in a small cluster
     Recovery,
     /// Start, change, memory, CPU, connect and recovery among 10,000 Services
@@ -98,6 +106,9 @@ impl Benchmark {
             Self::Sustained => sustained::run(options),
             Self::Overhead => overhead::run(options),
             Self::Failover => failover::run(options),
+            Self::Entry => entry::run(options),
+            Self::Steadiness => entry::steadiness(options),
+            Self::Download => download::run(options),
             Self::Recovery => recovery::run(options),
             Self::Scale => scale::run(options),
             Self::Growth => growth::run(options),

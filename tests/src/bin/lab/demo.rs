@@ -1,7 +1,8 @@
-//! The story, told twice.
+//! The two stories, each told under kube-proxy and under Holdfast.
 
 use anyhow::{Result, ensure};
 use lb_tests::story::{Moment, RECOVERY, Record, Story};
+use lb_tests::takeover::{Mover, Takeover};
 use lb_tests::{Lab, Proxy, agent_binary};
 
 use crate::chart;
@@ -37,6 +38,39 @@ fn tell(name: &str, proxy: Proxy) -> (Story, Record) {
         Moment::MasterIsBack => {}
     });
     (story, record)
+}
+
+pub fn play_both() -> Result<()> {
+    // A thread has one lab at a time, so the first goes before the second is made.
+    let has_recovered = play().1;
+    ensure!(play_takeover(), "connections broke under Holdfast");
+    verdict(has_recovered)
+}
+
+/// Returns whether Holdfast kept every connection.
+fn play_takeover() -> bool {
+    const CONNECTIONS: usize = 100;
+    println!(
+        "\nA second story. Clients outside have {CONNECTIONS} connections to a load-balancer address, which"
+    );
+    println!(
+        "one worker holds. The backends are on the other nodes. Then that worker loses power.\n"
+    );
+    let tell = |name: &str, proxy, mover| {
+        let story = Takeover::stage(Lab::builder(), proxy, mover);
+        let connections = story.open(CONNECTIONS);
+        let (outage, broken) = (story.cut_power().as_secs_f64(), connections.broken());
+        println!(
+            "{name:>25}: new connections work after {outage:.2} s, and {broken} open ones broke"
+        );
+        broken
+    };
+    tell(
+        "kube-proxy and keepalived",
+        Proxy::Nftables,
+        Mover::Keepalived,
+    );
+    tell("Holdfast", Proxy::holdfast(), Mover::Holdfast) == 0
 }
 
 pub fn verdict(recovered: bool) -> Result<()> {

@@ -11,9 +11,9 @@ use clap::Parser;
 
 #[derive(Parser)]
 enum Command {
-    /// Play the story under kube-proxy and under Holdfast
+    /// Play the stories under kube-proxy and under Holdfast
     Demo {
-        /// Leave the Holdfast lab running
+        /// Play only the first, and leave its Holdfast lab running
         #[arg(long)]
         keep: bool,
     },
@@ -32,7 +32,7 @@ enum Command {
 
 fn main() -> ExitCode {
     let result = match Command::parse() {
-        Command::Demo { keep: false } => demo::verdict(demo::play().1),
+        Command::Demo { keep: false } => demo::play_both(),
         Command::Demo { keep: true } => kept::start().and_then(demo::verdict),
         Command::Hold => kept::hold(),
         Command::Enter { host, command } => kept::enter(&host, &command),
