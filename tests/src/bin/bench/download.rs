@@ -1,11 +1,14 @@
 //! The CPU time that an entry node spends on each byte of a download from another node's backend.
 //!
-//! One kernel thread serves the entry node's uplink, and its time is what counts. The switch's port
-//! has a thread of its own, so that what follows a frame's departure does not. Each proxy has its own
-//! entry node, and they take turns with one IPv4 connection. Veths have no hardware to cut and join
-//! segments, so a real card lies between the two cases: frames of 1,500 bytes, and aggregates of 64 KiB.
+//! One kernel thread serves the entry node's uplink, and its time is what counts. It has a core to
+//! itself, or it would run other devices' soft interrupts. It is woken at most every 100 µs, as by a
+//! card that moderates its interrupts. The switch's port has a thread too, so that what follows a
+//! frame's departure is not counted.
+//!
+//! Each proxy has its own entry node, and they take turns with one IPv4 connection. Offload is off,
+//! so the wire carries frames of 1,500 bytes, which every receiver may join again with GRO.
 
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::net::{SocketAddr, TcpListener};
 use std::thread;
 
@@ -17,17 +20,16 @@ use socket2::{Domain, Type};
 use crate::Options;
 use crate::figure::Bound::AtLeast;
 use crate::figure::Figure;
-use crate::lane::receive_on_own_thread;
-use crate::measure::{interleave, on_own_thread, task_cpu_time};
+use crate::lane::{receive_on_own_thread, set_device};
+use crate::measure::{interleave, pin_task_to_core, pin_to_core, task_cpu_time};
 
 const TARGET: u16 = 8080;
 const MIB: usize = 1 << 20;
 
 pub fn run(options: &Options) -> Vec<Figure> {
-    let cases = [("1,500-byte frames", false), ("64 KiB aggregates", true)];
-    let figures = cases.map(|(case, offload)| {
-        let [ours, kube_proxy] = on_own_thread(|| measure(offload, options));
-        let name = format!("Download in {case}: entry node's CPU");
+    let [tc, xdp, kube_proxy] = measure(options);
+    let figures = [("TC", tc), ("XDP", xdp)].map(|(path, ours)| {
+        let name = format!("Download, entry node's CPU in {path}");
         [
             Figure::new(&name, "ms/GiB", ours).beside("kube-proxy", kube_proxy),
             Figure::new(
@@ -42,37 +44,48 @@ pub fn run(options: &Options) -> Vec<Figure> {
     figures.into_iter().flatten().collect()
 }
 
-fn measure(offload: bool, options: &Options) -> [f64; 2] {
-    let direct = Proxy::holdfast_with(&["--direct-return"]);
-    let builder = Lab::builder().offload(offload).proxy(direct);
-    let lab = builder.proxy_on(2, Proxy::Nftables).start();
+fn measure(options: &Options) -> [f64; 3] {
+    let lab = Lab::builder()
+        .nodes(4)
+        .offload(false)
+        .proxy(Proxy::holdfast_with(&["--direct-return"]))
+        .proxy_on(
+            2,
+            Proxy::holdfast_with(&["--direct-return", "--xdp=native"]),
+        )
+        .proxy_on(3, Proxy::Nftables)
+        .start();
+    for host in [lab.outside(), lab.node(0)] {
+        host.run("ethtool -K eth0 gro on");
+    }
     let pod = lab.node(0).pod("files");
     let server = pod.serve(TARGET + 1);
-    let entries = [1, 2].map(|index| {
+    let entries = [1, 2, 3].map(|index| {
         let (node, addresses) = (lab.node(index), lab.node(index).virtual_ips());
         let service = lab.service(&format!("files-{index}")).port(Tcp, 80, TARGET);
         let service = service.port(Tcp, 81, TARGET + 1).load_balancer(addresses);
         lab.apply(&service.slices([&pod]));
         lab.apply(&service);
+        // A veth has a receive ring only with GRO or XDP, and takes frames from XDP only with that.
+        node.run("ethtool -K eth0 gro on");
+        lab.router()
+            .run(&format!("ethtool -K {} gro on", node.name()));
         eventually("the Service takes its usual path", SETTLE, || {
             let answer = lab.outside().ask(Tcp, (addresses.v4, 81).into());
             answer
                 .is_ok_and(|it| (it.peer.ip() == lab.outside().address(V4)) == node.runs_holdfast())
         });
-        // Without the second, a veth passes its ring by for a frame that its sender could cut.
-        let features = "gro on rx-udp-gro-forwarding on";
-        node.run(&format!("ethtool -K eth0 {features}"));
-        lab.router()
-            .run(&format!("ethtool -K {} {features}", node.name()));
         receive_on_own_thread(lab.router(), node.name());
-        (
-            SocketAddr::from((addresses.v4, 80)),
-            receive_on_own_thread(node, "eth0"),
-        )
+        let receiver = receive_on_own_thread(node, "eth0");
+        pin_task_to_core(receiver, 1);
+        set_device(node, "eth0", "gro_flush_timeout", 100_000);
+        set_device(node, "eth0", "napi_defer_hard_irqs", 1);
+        (SocketAddr::from((addresses.v4, 80)), receiver)
     });
     server.stop();
 
     let (listener, mebibytes) = (listen(&pod), options.size(256, 16));
+    pin_to_core(0);
     interleave(options.runs(), |n| {
         let (frontend, receiver) = entries[n];
         let before = task_cpu_time(receiver);
@@ -86,7 +99,7 @@ fn measure(offload: bool, options: &Options) -> [f64; 2] {
                 .dial(Tcp, frontend)
                 .connect()
                 .expect("connect");
-            let mut stream = io::BufReader::with_capacity(MIB, connection.socket()).take(u64::MAX);
+            let mut stream = io::BufReader::with_capacity(MIB, connection.socket());
             let received = io::copy(&mut stream, &mut io::sink()).expect("receive");
             assert_eq!(received as usize, mebibytes * MIB);
         });

@@ -124,12 +124,19 @@ pub fn receive_on_own_thread(node: &Host, device: &str) -> Pid {
             .collect()
     };
     let others = threads();
-    // Only a sysfs that is mounted inside the node shows its devices.
-    node.run(&format!("unshare --mount sh -c 'mount -t sysfs sysfs /sys && echo 1 > /sys/class/net/{device}/threaded'"));
+    set_device(node, device, "threaded", 1);
     let [pid] = Vec::from_iter(&threads() - &others)[..] else {
         panic!("{} did not get exactly one new receive thread", node.name());
     };
     node.run(&format!("chrt --batch --pid 0 {pid}"));
     pin_task_to_core(Pid::from_raw(pid), 0);
     Pid::from_raw(pid)
+}
+
+/// Only a sysfs that is mounted inside the host shows its devices.
+pub fn set_device(host: &Host, device: &str, setting: &str, value: u32) {
+    let write = format!("echo {value} > /sys/class/net/{device}/{setting}");
+    host.run(&format!(
+        "unshare --mount sh -c 'mount -t sysfs sysfs /sys && {write}'"
+    ));
 }
