@@ -2,6 +2,7 @@
 
 mod announcement;
 mod direct_return;
+mod hazards;
 mod holders;
 mod owners;
 mod peers;

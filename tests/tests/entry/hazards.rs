@@ -1,0 +1,178 @@
+//! Direct return where what the entry node knows of an owner or a backend is stale or incomplete.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use lb_tests::Habit::{Answers, Mute};
+use lb_tests::Protocol::{Tcp, Udp};
+use lb_tests::{Family, Lab, Load, Proxy, SETTLE, eventually};
+
+use crate::routed::{Open, PORT, Routed, TARGET, annotated, from_files, peers, wait_for_owners};
+
+const SILENCE: Duration = Duration::from_millis(500);
+
+fn wait_until_an_agent_is_missed(w: &Routed) {
+    eventually("the entry node misses the agent", SETTLE, || {
+        let peers = peers(w.lab.node(0));
+        let running = peers.iter().filter(|peer| peer["presence"] == "running");
+        running.count() == 1
+    });
+}
+
+#[test]
+fn a_backend_is_still_reached_after_its_node_has_gone_back_to_kube_proxy() {
+    let w = Routed::start(Lab::builder());
+    w.publish(&w.web, &w.pods[..1]);
+    let owner = w.lab.node(1);
+    owner.proxy().stop();
+    owner.agent().cleanup();
+    owner.start_proxy(Proxy::Nftables);
+    owner.wait_for_proxy();
+    wait_until_an_agent_is_missed(&w);
+    eventually("the backend answers", SETTLE, || {
+        w.dial(Tcp, Family::V4).timeout(SILENCE).ask()
+    });
+}
+
+#[test]
+fn a_pod_that_replaces_another_is_reached_while_its_nodes_agent_is_down() {
+    let w = Routed::start(from_files());
+    w.publish(&w.web, &w.pods[..1]);
+    let owner = w.lab.node(1);
+    let next = owner.pod("next");
+    next.serve(TARGET);
+    owner.proxy().kill();
+    wait_until_an_agent_is_missed(&w);
+    w.publish(&w.web, [&next]);
+    w.servers[0].stop();
+    eventually("the new pod answers", SETTLE, || {
+        w.dial(Tcp, Family::V4).timeout(SILENCE).ask()
+    });
+}
+
+#[test]
+fn flows_follow_their_owner_to_a_new_mac_address() {
+    const MAC: &str = "02:00:00:00:14:01";
+    let w = Routed::start(from_files());
+    w.publish(&w.web, &w.pods[..1]);
+    let flows = [Tcp, Udp].map(|protocol| Open::new(w.dial(protocol, Family::V4)));
+    w.lab.node(1).ip(&format!("link set eth0 address {MAC}"));
+    w.lab.router().ip("neighbour flush dev switch");
+    for node in [0, 2] {
+        w.lab.node(node).ip("neighbour flush dev eth0");
+    }
+    eventually("the entry node knows the address", SETTLE, || {
+        peers(w.lab.node(0)).iter().any(|peer| peer["mac"] == MAC)
+    });
+    wait_for_owners(w.lab.node(0), 2);
+    w.dial(Tcp, Family::V4).ask().unwrap();
+    let answers = flows.each_ref().map(|open| open.0.ask());
+    assert_eq!(answers, flows.map(|open| Ok(open.first_answer().clone())));
+}
+
+#[test]
+fn a_rebooted_node_resets_no_connection_of_an_owner_whose_agent_it_has_not_met() {
+    let w = Routed::start(from_files());
+    w.publish(&w.web, &w.pods[..1]);
+    let (entry, owner) = (w.lab.node(0), w.lab.node(1));
+    let open = Open::new(w.dial(Tcp, Family::V4));
+    owner.proxy().kill();
+    open.is_unchanged();
+
+    entry.proxy().kill();
+    entry.agent().lose_kernel_state();
+    entry.proxy().start();
+    entry.wait_for_proxy();
+    // It is longer than an agent waits to meet the others.
+    sleep(Duration::from_secs(6));
+    std::thread::scope(|scope| {
+        scope.spawn(|| open.is_unchanged());
+        sleep(SILENCE);
+        owner.proxy().start();
+    });
+}
+
+#[test]
+fn a_backend_is_not_evicted_for_young_streams_that_came_by_another_node() {
+    let w = Routed::start(from_files().nodes(4));
+    let web = w.web.clone().port(Udp, PORT + 1, TARGET);
+    w.publish(&web, &w.pods);
+    let dial = |client, port, to| {
+        let frontend = (w.addresses.of(Family::V4), to).into();
+        let dial = w.lab.outside().dial(Udp, frontend);
+        dial.source_address(client).source_port(port)
+    };
+    // For each client, the source ports that lead to either backend, as its other port shows.
+    let clients = w.lab.outside_crowd(Family::V4);
+    let ports = Vec::from_iter(clients[..2].iter().map(|&client| {
+        let is_first = |port: &u16| dial(client, *port, PORT + 1).ask().unwrap().server == "web-1";
+        let (first, second): (Vec<_>, Vec<_>) = (20_000..20_080).partition(is_first);
+        (client, first[0], second)
+    }));
+    let open = |(client, port, _): &(_, u16, _)| Open::new(dial(*client, *port, PORT));
+    let streams = Vec::from_iter(ports.iter().map(open));
+
+    w.enter_by(&[3]);
+    for round in 0..20 {
+        for (stream, (client, _, others)) in streams.iter().zip(&ports) {
+            for _ in 0..2 {
+                stream.is_unchanged();
+                sleep(Duration::from_millis(60));
+            }
+            dial(*client, others[round], PORT).ask().unwrap();
+        }
+        let backends = w.lab.node(3).agent().backends();
+        let evicted = backends.iter().find(|it| it.state == "evicted");
+        assert!(evicted.is_none(), "{evicted:?}");
+    }
+}
+
+#[test]
+fn a_firewall_that_closes_the_peers_port_resets_no_connection() {
+    let w = Routed::start(from_files());
+    let open = w.open(Tcp, 2);
+    w.lab.node(1).nft(
+        "table inet guard {
+            chain input {
+                type filter hook input priority filter
+                meta l4proto { tcp, udp } th dport 10256 drop
+            }
+            chain output {
+                type filter hook output priority filter
+                udp dport 10256 drop
+            }
+        }",
+    );
+    // It is longer than `--dead-after`.
+    for _ in 0..16 {
+        sleep(SILENCE);
+        open.iter().for_each(Open::is_unchanged);
+    }
+}
+
+fn a_mute_backend_gets_few_flows(annotation: &str) {
+    const MOODY: u16 = 7000;
+    let w = Routed::start(from_files());
+    let [_survivor, victim] = (w.pods.each_ref()).map(|pod| pod.serve_with(MOODY, Answers(0, 0)));
+    let web = w.web.clone().port(Tcp, MOODY, MOODY);
+    w.publish(&annotated(web, annotation), &w.pods);
+    let client = w.lab.outside().clone();
+    let frontend = (w.addresses.of(Family::V4), MOODY).into();
+    let ask = move || client.dial(Tcp, frontend).timeout(SILENCE).ask();
+    let for_load = ask.clone();
+    let _load = Load::start(Duration::from_millis(40), move |_| Ok(for_load()?.server));
+    victim.set(Mute);
+    eventually("twenty flows in a row are answered", SETTLE, || {
+        (0..20).all(|_| ask().is_ok())
+    });
+}
+
+#[test]
+fn under_masquerade_a_mute_backend_is_evicted() {
+    a_mute_backend_gets_few_flows("off");
+}
+
+#[test]
+fn under_direct_return_a_mute_backend_is_evicted() {
+    a_mute_backend_gets_few_flows("on");
+}
