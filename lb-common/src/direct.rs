@@ -96,3 +96,9 @@ pub struct Inquiry {
     pub tcp_flags: u8,
     pub spare: u16,
 }
+
+impl Inquiry {
+    /// These flags stand for an ICMP error about a reply. The sequence number that it quotes is in
+    /// `acknowledgement`, and `sequence` is zero.
+    pub const ERROR: u8 = 0;
+}

@@ -223,6 +223,7 @@ fn slow_path<P: Packet, A: Ip>(packet: &P) -> Verdict {
     let outcome = match has_flow {
         true if is_error => icmp::note(context, scratch),
         true if is_later_fragment => Outcome::Translate,
+        false if is_error && P::HOOK == Hook::INGRESS => entry::stray_error(scratch),
         false if is_error => Outcome::Pass,
         false if is_later_fragment => return refuse::flowless_fragment::<P, A>(header),
         _ => decide(context, has_flow, scratch),
@@ -299,7 +300,6 @@ fn decide<P: Packet, A: Ip>(
         Outcome::Stray
     };
     if matches!(outcome, Outcome::Translate | Outcome::Reselect)
-        && !scratch.place.is_handed
         && liveness::observe(context, scratch)
     {
         if !P::IS_XDP {

@@ -81,7 +81,7 @@ impl Agent {
             .set(self.reconciler.fail_open_frontends() as i64);
         metrics
             .silent_nodes
-            .set(self.reconciler.monitor().silent_nodes() as i64);
+            .set(self.reconciler.monitor().silent_nodes().count() as i64);
         let monitor = self.reconciler.monitor();
         metrics.dead_backends.set(monitor.dead_backends() as i64);
         metrics

@@ -1,24 +1,34 @@
 //! Starting the task that talks to the other nodes, and showing what it knows.
 
+use lb_common::NodeId;
 use strum::IntoEnumIterator;
 
 use super::Agent;
 use crate::{
-    peers::{Outcome, Presence, Rejection},
+    peers::{Census, Outcome, Presence, Rejection},
     serve::metrics::set_total,
     view,
 };
 
 impl Agent {
     pub(super) fn review_peers(&mut self) {
+        if !self.peers.is_running() {
+            let has_direct_return = self.datapath.has_direct_return();
+            if let Err(error) = self
+                .peers
+                .review(has_direct_return, self.reconciler.is_listed())
+            {
+                tracing::error!("cannot set up direct return: {error:#}");
+            }
+            self.tell_peers_of_nodes();
+        }
         if self.peers.is_running() {
-            return;
+            let silent = self.reconciler.monitor().silent_nodes();
+            self.peers.set_census(Census {
+                backends: self.datapath.placement_digests().clone(),
+                silent: silent.map(|name| NodeId::of(name)).collect(),
+            });
         }
-        let has_direct_return = self.datapath.has_direct_return();
-        if let Err(error) = (self.peers).review(has_direct_return, self.reconciler.is_listed()) {
-            tracing::error!("cannot set up direct return: {error:#}");
-        }
-        self.tell_peers_of_nodes();
     }
 
     pub(super) fn tell_peers_of_nodes(&self) {
@@ -31,9 +41,10 @@ impl Agent {
 
     pub(super) fn segment(&self) -> Option<view::Segment> {
         let segment = self.peers.segment.borrow().clone();
-        let (link, owners) = (segment.link?, self.peers.report.borrow().owners.clone());
+        let (link, obstacles) = (segment.link?, self.peers.report.borrow().obstacles.clone());
         let peers = segment.members.into_iter().map(|member| view::Peer {
-            takes_flows: owners.contains(&member.name) && self.datapath.forwards_directly(),
+            takes_flows: obstacles.get(&member.name) == Some(&None)
+                && self.datapath.forwards_directly(),
             node: member.name,
             address: member.address,
             mac: member.mac.to_string(),

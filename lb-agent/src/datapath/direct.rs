@@ -86,14 +86,22 @@ impl DirectMaps {
         peers: &BTreeMap<Mac, Peer>,
         owners: &BTreeMap<NodeId, Mac>,
     ) -> io::Result<()> {
+        let mut gone = Vec::new();
+        (self.maps.table(maps::PEERS))
+            .scan(&mut |mac, _| gone.extend((!peers.contains_key(&mac)).then_some(mac)))?;
         let may_bypass_stack = self.state.get().direct != 0;
         let peers = || peers.iter().map(|(mac, peer)| (*mac, *peer));
         let owners = || owners.iter().map(|(id, mac)| (*id, *mac));
         reconcile(&self.maps.table(maps::PEERS), peers)?;
         reconcile(&self.maps.table(maps::OWNERS), || {
             owners().filter(|_| may_bypass_stack)
-        })
-        .map(drop)
+        })?;
+        // A flow that was handed to an address which is no peer's any more has its owner asked for.
+        if !gone.is_empty() {
+            forget(&self.maps.table(maps::HANDOFFS4), &gone)?;
+            forget(&self.maps.table(maps::HANDOFFS6), &gone)?;
+        }
+        Ok(())
     }
 
     /// The flow's backend, if this node owns it.
@@ -175,6 +183,12 @@ impl DirectMaps {
         }
         Ok(resets)
     }
+}
+
+fn forget<A: Family>(table: &Table<FlowKey<A>, Handoff<A>>, peers: &[Mac]) -> io::Result<()> {
+    let mut keys = Vec::new();
+    table.scan(&mut |key, handoff| keys.extend(peers.contains(&handoff.peer).then_some(key)))?;
+    keys.iter().try_for_each(|key| table.delete(key))
 }
 
 fn handoff<A: Family>(inquiry: &Inquiry, peer: Mac, backend: L4Address) -> Handoff<A> {

@@ -28,10 +28,13 @@ mod traffic;
 mod usage;
 mod vips;
 
-use std::{collections::BTreeSet, net::IpAddr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
 
 use anyhow::Result;
-use lb_common::{Settings, State};
+use lb_common::{NodeId, Settings, State};
 use tokio::sync::{mpsc, watch};
 
 #[cfg(test)]
@@ -113,6 +116,11 @@ impl Datapath {
 
     pub fn place(&mut self, service: Name, backends: Vec<(IpAddr, Option<NodeName>)>) {
         self.placements.set(service, backends);
+    }
+
+    /// A digest of each node's backends that have direct return.
+    pub fn placement_digests(&self) -> &BTreeMap<NodeId, u64> {
+        &self.placements.digests
     }
 
     /// Whether any frontend has had direct return since the start.

@@ -33,8 +33,11 @@ pub struct Message {
 /// New kinds go at the end.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Body {
-    /// Broadcast every second.
-    Hello(Offer),
+    /// Broadcast every second, with the digest of the sender's own backends.
+    Hello {
+        offer: Offer,
+        backends: u64,
+    },
     /// Asks for an introduction, which then cannot be an old one replayed.
     Challenge {
         nonce: u64,
@@ -215,7 +218,10 @@ mod tests {
         };
         let (nonce, offer) = (u64::MAX, Offer::default());
         let bodies = [
-            Body::Hello(offer.clone()),
+            Body::Hello {
+                offer: offer.clone(),
+                backends: nonce,
+            },
             Body::Challenge { nonce },
             Body::Introduction {
                 nonce,

@@ -4,6 +4,7 @@
 
 mod message;
 mod options;
+mod peer;
 mod report;
 mod roster;
 mod search;
@@ -18,13 +19,14 @@ use std::{collections::BTreeMap, net::IpAddr};
 use anyhow::Result;
 use tokio::sync::{mpsc, watch};
 
-use self::task::Task;
 pub use self::{
     message::{Key, Rejection},
     options::Options,
+    peer::Census,
     report::{Outcome, Report},
     segment::{Link, Mac, Member, Presence, Segment},
 };
+use self::{peer::Obstacle, task::Task};
 use crate::{
     announce::Offer,
     datapath::{DirectMaps, Switch},
@@ -44,6 +46,7 @@ pub struct Peers {
     is_cleared: bool,
     link: watch::Sender<Option<Link>>,
     nodes: watch::Sender<Nodes>,
+    census: watch::Sender<Census>,
     /// What this node tells the others in each hello.
     pub offer: watch::Sender<Offer>,
     pub segment: watch::Receiver<Segment>,
@@ -59,7 +62,7 @@ impl Peers {
         health: &health::Settings,
         maps: DirectMaps,
     ) -> (Self, mpsc::UnboundedReceiver<NodeName>) {
-        let (link, nodes, offer) = Default::default();
+        let (link, nodes, census, offer) = Default::default();
         let (segment, report): (watch::Sender<_>, watch::Sender<_>) = Default::default();
         let (wanted_nodes, wishes) = mpsc::unbounded_channel();
         let mut peers = Self {
@@ -69,6 +72,7 @@ impl Peers {
             is_cleared: false,
             link,
             nodes,
+            census,
             offer,
             segment: segment.subscribe(),
             report: report.subscribe(),
@@ -82,6 +86,7 @@ impl Peers {
             maps,
             link: peers.link.subscribe(),
             nodes: peers.nodes.subscribe(),
+            census: peers.census.subscribe(),
             offer: peers.offer.subscribe(),
             wanted_nodes,
             segment,
@@ -124,6 +129,10 @@ impl Peers {
         self.nodes.send_replace(nodes);
     }
 
+    pub fn set_census(&self, census: Census) {
+        (self.census).send_if_modified(|old| std::mem::replace(old, census) != *old);
+    }
+
     pub fn problems(&self) -> impl Iterator<Item = Problem> {
         let lacks_link = (self.is_running() && self.link.borrow().is_none()).then(|| {
             let which = (self.options.segment_interface.as_deref()).unwrap_or("no device");
@@ -146,15 +155,19 @@ impl Peers {
             None => "its endpoint names no node".to_owned(),
             Some(node) if node == own => return "owned by this node".to_owned(),
             Some(_) if !may_bypass => "--direct-forwarding is off".to_owned(),
-            Some(node) if self.report.borrow().owners.contains(node) => {
-                return format!("handed to {node}");
-            }
-            Some(node) if segment.members.iter().any(|member| member.name == *node) => {
-                format!("{node} is heard, but has not shown that it hears this node")
-            }
-            Some(node) => format!(
-                "{node} is not heard on this segment: it is on another, runs kube-proxy or an older agent, or has another key"
-            ),
+            Some(node) => match self.report.borrow().obstacles.get(node) {
+                Some(None) => return format!("handed to {node}"),
+                Some(Some(Obstacle::Unwelcome)) => {
+                    format!("{node} is heard, but has not shown that it hears this node")
+                }
+                Some(Some(Obstacle::NoAgent)) => format!("the agent on {node} has gone silent"),
+                Some(Some(Obstacle::OtherBackends)) => format!(
+                    "{node} and this node disagree on its backends: one is out of date, or has other flags"
+                ),
+                None => format!(
+                    "{node} is not heard on this segment: it is on another, runs kube-proxy or an older agent, or has another key"
+                ),
+            },
         };
         format!("masqueraded, because {why}")
     }

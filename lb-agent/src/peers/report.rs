@@ -1,12 +1,12 @@
 //! What the task has done, for the commands and the metrics.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     net::IpAddr,
     time::{Duration, Instant},
 };
 
-use super::message::Rejection;
+use super::{message::Rejection, peer::Obstacle};
 use crate::{model::NodeName, problem::Problem};
 
 /// A node with another key repeats itself every second.
@@ -14,8 +14,8 @@ const RECENT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, Default)]
 pub struct Report {
-    /// The members that take this node's flows.
-    pub owners: BTreeSet<NodeName>,
+    /// For each member, why it gets no new flows from this node.
+    pub obstacles: BTreeMap<NodeName, Option<Obstacle>>,
     pub outcomes: BTreeMap<Outcome, u64>,
     pub rejections: BTreeMap<Rejection, u64>,
     pub(super) problem: Option<Problem>,

@@ -9,9 +9,12 @@ use std::{
     time::Duration,
 };
 
+use lb_common::NodeId;
+
 use super::{
     Mac, Member, Presence,
     message::{Body, Message, Rejection},
+    peer::{Census, PROBE_GAP, Peer, Session},
 };
 use crate::{announce::Offer, health::Moment, model::NodeName};
 
@@ -19,14 +22,9 @@ const HELLO_GAP: Duration = Duration::from_secs(1);
 /// News is told this often, in case one hello is lost.
 const NEWS_REPEATS: u32 = 3;
 const NEWS_GAP: Duration = Duration::from_millis(20);
-/// After this long without a message, a member is challenged and its kernel is probed.
-const SUSPICIOUS: Duration = Duration::from_millis(1500);
-pub const PROBE_GAP: Duration = Duration::from_millis(500);
-const GONE: Duration = Duration::from_secs(3);
-const FORGOTTEN: Duration = Duration::from_secs(600);
-const FAILURES_OF_THE_DEAD: u32 = 3;
-/// One address gets a challenge, and an introduction, at most this often.
+/// One address gets a challenge, and each of so many sessions there an introduction, this often.
 const REPLY_GAP: Duration = Duration::from_millis(50);
+const MAX_SESSIONS: usize = 16;
 const NONCE_LIFE: Duration = Duration::from_secs(5);
 /// Names that nobody vouches for cause at most this many requests to the apiserver in that time.
 const MAX_UNKNOWN_NAMES: usize = 256;
@@ -56,7 +54,9 @@ pub struct Roster {
     offer: Offer,
     /// The Nodes' addresses, which stand in for a key.
     nodes: BTreeMap<NodeName, Box<[IpAddr]>>,
-    fetched: BTreeMap<NodeName, Moment>,
+    /// The names that have been asked for, each with when and for which address.
+    fetched: BTreeMap<NodeName, (Moment, IpAddr)>,
+    census: Census,
     peers: BTreeMap<NodeName, Peer>,
     exchanges: BTreeMap<IpAddr, Exchange>,
     next_hello: Moment,
@@ -64,47 +64,27 @@ pub struct Roster {
     actions: VecDeque<Action>,
 }
 
-pub struct Peer {
-    pub member: Member,
-    /// It has said that it knows this node.
-    pub takes_flows: bool,
-    pub is_dead: bool,
-    /// Its session and its last sequence number. `None` if an earlier agent knew it.
-    session: Option<(u64, u64)>,
-    heard_at: Moment,
-    /// When a probe was last sent, and when one last passed.
-    probed_at: Moment,
-    passed_at: Option<Moment>,
-    failures: u32,
-}
-
 /// What has lately been sent to an address.
 #[derive(Default)]
 struct Exchange {
     nonce: Option<u64>,
     challenged_at: Moment,
-    introduced_at: Moment,
+    /// A replayed challenge must not use up the answer to a new one, so each session has its own.
+    introduced: BTreeMap<u64, Moment>,
 }
 
 impl Roster {
     /// `known` are the members of an earlier agent, each with whether it took this node's flows.
     pub fn new(settings: Settings, known: Vec<(Member, bool)>, now: Moment) -> Self {
-        let adopt = |(member, takes_flows): (Member, bool)| {
-            let name = member.name.clone();
-            let peer = Peer::new(member, now);
-            (
-                name,
-                Peer {
-                    takes_flows,
-                    ..peer
-                },
-            )
+        let adopt = |(member, is_welcoming): (Member, bool)| {
+            (member.name.clone(), Peer::new(member, is_welcoming, now))
         };
         Self {
             settings,
             offer: Offer::default(),
             nodes: BTreeMap::new(),
             fetched: BTreeMap::new(),
+            census: Census::default(),
             peers: known.into_iter().map(adopt).collect(),
             exchanges: BTreeMap::new(),
             next_hello: now,
@@ -122,6 +102,17 @@ impl Roster {
         self.peers.get(name)
     }
 
+    /// Whether a node that is no member has backends, and so may own flows and cannot be asked.
+    pub fn has_strangers(&self) -> bool {
+        let is_known = |id| id == NodeId::THIS_NODE || self.peers().any(|peer| peer.id == id);
+        let mut nodes = self.census.backends.keys();
+        nodes.any(|&id| self.census.may_serve(id) && !is_known(id))
+    }
+
+    pub fn set_census(&mut self, census: Census) {
+        self.census = census;
+    }
+
     pub fn set_offer(&mut self, offer: Offer, now: Moment) {
         if std::mem::replace(&mut self.offer, offer) != self.offer {
             (self.next_hello, self.repeats) = (now, NEWS_REPEATS);
@@ -129,21 +120,17 @@ impl Roster {
     }
 
     pub fn set_nodes(&mut self, nodes: BTreeMap<NodeName, Box<[IpAddr]>>, now: Moment) {
-        let is_awaited = |name: &NodeName| self.nodes.get(name) != nodes.get(name);
-        let awaited = self.fetched.keys().filter(|name| is_awaited(name));
-        let addresses = Vec::from_iter(
-            awaited
-                .filter_map(|name| nodes.get(name))
-                .flatten()
-                .copied(),
-        );
-        self.nodes = nodes;
+        let has_come = |name: &NodeName, address: &IpAddr| {
+            let is_in =
+                |nodes: &super::Nodes| nodes.get(name).is_some_and(|it| it.contains(address));
+            is_in(&nodes) && !is_in(&self.nodes)
+        };
+        let awaited = (self.fetched.iter()).filter(|(name, (_, address))| has_come(name, address));
         // Its next hello may be a second away.
-        for address in addresses {
-            if self.exchanges.contains_key(&address) {
-                self.challenge(address, now);
-            }
+        for address in Vec::from_iter(awaited.map(|(_, (_, address))| *address)) {
+            self.challenge(address, now);
         }
+        self.nodes = nodes;
     }
 
     /// Returns the message if it is a member's question or answer.
@@ -158,38 +145,42 @@ impl Roster {
             return Ok(None);
         }
         self.admit(name, from, now)?;
-        let last = (self
-            .peers
-            .get(name)
-            .filter(|peer| peer.member.address == from))
-        .and_then(|peer| peer.session)
-        .and_then(|(session, last)| (session == message.session).then_some(last));
-        if last.is_some_and(|last| message.sequence <= last) {
+        let session = (self.peers.get_mut(name))
+            .filter(|peer| peer.member.address == from)
+            .and_then(|peer| peer.session.as_mut())
+            .filter(|session| session.id == message.session);
+        let is_member = session.is_some();
+        let is_newest = session
+            .as_ref()
+            .is_none_or(|it| message.sequence > it.newest);
+        if session.is_some_and(|session| !session.admit(message.sequence)) {
             return Err(Rejection::Replayed);
         }
         if let Body::Challenge { nonce } = message.body {
-            self.introduce(from, nonce, last.map(|_| message.session), now);
+            self.introduce(from, nonce, message.session, is_member, now);
         }
-        if last.is_none() && !self.enrol(&message, from, now) {
+        if !is_member && !self.enrol(&message, from, now) {
             self.challenge(from, now);
             return Ok(None);
         }
         let Some(peer) = self.peers.get_mut(name) else {
             return Ok(None);
         };
-        (peer.session, peer.heard_at) = (Some((message.session, message.sequence)), now);
-        (peer.member.presence, peer.is_dead, peer.failures) = (Presence::Running, false, 0);
+        peer.on_message(now);
+        let is_hello = matches!(message.body, Body::Hello { .. });
         match message.body {
-            Body::Hello(offer) => {
-                peer.member.offer = offer;
-                if !peer.takes_flows {
-                    self.challenge(from, now);
-                }
-            }
-            Body::Introduction { offer, .. } => peer.member.offer = offer,
-            Body::Welcome { session } => peer.takes_flows |= session == self.settings.session,
-            Body::Challenge { .. } => {}
             Body::Ask { .. } | Body::Answer { .. } => return Ok(Some(message)),
+            Body::Welcome { session } => peer.is_welcoming |= session == self.settings.session,
+            Body::Hello { offer, backends } if is_newest => {
+                peer.member.offer = offer;
+                peer.on_digest(backends, &self.census, now);
+            }
+            Body::Introduction { offer, .. } if is_newest => peer.member.offer = offer,
+            _ => {}
+        }
+        peer.judge(now);
+        if is_hello && !peer.is_welcoming {
+            self.challenge(from, now);
         }
         Ok(None)
     }
@@ -199,9 +190,11 @@ impl Roster {
         if self.settings.has_secret_key || is_its_own() {
             return Ok(());
         }
-        if self.fetched.len() < MAX_UNKNOWN_NAMES && !self.fetched.contains_key(name) {
-            self.fetched.insert(name.clone(), now);
-            self.exchanges.entry(from).or_default().introduced_at = now - REPLY_GAP;
+        if self.fetched.len() < MAX_UNKNOWN_NAMES
+            && !self.fetched.contains_key(name)
+            && self.fetched.values().all(|(_, address)| *address != from)
+        {
+            self.fetched.insert(name.clone(), (now, from));
             self.actions.push_back(Action::FetchNode(name.clone()));
         }
         Err(Rejection::UnknownNode)
@@ -230,11 +223,12 @@ impl Roster {
         (self.peers).retain(|name, peer| {
             *name == member.name || (peer.member.mac != mac && peer.member.address != address)
         });
-        let mut peer = Peer::new(member, now);
         // After a restart of its agent, its programs still know this node. After a reboot they
         // masquerade what they are handed, for the moment until it has met this node again.
         let old = self.peers.get(&message.sender);
-        peer.takes_flows = old.is_some_and(|old| old.takes_flows && old.member.mac == mac);
+        let is_welcoming = old.is_some_and(|old| old.is_welcoming && old.member.mac == mac);
+        let mut peer = Peer::new(member, is_welcoming, now);
+        peer.session = Some(Session::new(message.session, message.sequence));
         self.peers.insert(message.sender.clone(), peer);
         let session = message.session;
         (self.actions).extend([
@@ -254,36 +248,30 @@ impl Roster {
         }
     }
 
-    /// `session` is the challenger's, if it is a member.
-    fn introduce(&mut self, to: IpAddr, nonce: u64, session: Option<u64>, now: Moment) {
-        let exchange = self.exchanges.entry(to).or_default();
-        if now.since(exchange.introduced_at) < REPLY_GAP {
+    /// `session` is the challenger's.
+    fn introduce(&mut self, to: IpAddr, nonce: u64, session: u64, is_member: bool, now: Moment) {
+        let introduced = &mut self.exchanges.entry(to).or_default().introduced;
+        introduced.retain(|_, at| now.since(*at) < REPLY_GAP);
+        if introduced.len() >= MAX_SESSIONS || introduced.contains_key(&session) {
             return;
         }
-        exchange.introduced_at = now;
+        introduced.insert(session, now);
         let (mac, offer) = (self.settings.mac, self.offer.clone());
         let bodies = [Body::Introduction { nonce, mac, offer }].into_iter();
-        let bodies = bodies.chain(session.map(|session| Body::Welcome { session }));
+        let bodies = bodies.chain(is_member.then_some(Body::Welcome { session }));
         self.actions
             .extend(bodies.map(|body| Action::Send(to, body)));
     }
 
     /// Tells whether the kernel at this address has answered.
     pub fn on_probe(&mut self, address: IpAddr, has_passed: bool, now: Moment) {
-        // While no other member is heard, this node may be the one that is cut off.
         let mut others = (self.peers.values())
             .filter(|peer| peer.member.address != address && !peer.is_dead)
             .peekable();
-        let has_witness =
-            others.peek().is_none() || others.any(|peer| peer.silence(now) < SUSPICIOUS);
+        let has_witness = others.peek().is_none() || others.any(|peer| peer.is_heard(now));
         let mut peers = self.peers.values_mut();
-        let Some(peer) = peers.find(|peer| peer.member.address == address) else {
-            return;
-        };
-        if has_passed {
-            (peer.passed_at, peer.is_dead, peer.failures) = (Some(now), false, 0);
-        } else {
-            peer.failures = if has_witness { peer.failures + 1 } else { 0 };
+        if let Some(peer) = peers.find(|peer| peer.member.address == address) {
+            peer.on_probe(has_passed, has_witness, now);
         }
     }
 
@@ -297,33 +285,20 @@ impl Roster {
                 } else {
                     HELLO_GAP
                 };
-            (self.actions).push_back(Action::Broadcast(Body::Hello(self.offer.clone())));
+            self.actions.push_back(Action::Broadcast(Body::Hello {
+                offer: self.offer.clone(),
+                backends: self.census.digest(NodeId::THIS_NODE),
+            }));
         }
-        self.peers.retain(|_, peer| peer.silence(now) < FORGOTTEN);
-        self.fetched.retain(|_, at| now.since(*at) < REFETCH_GAP);
-        (self.exchanges)
-            .retain(|_, it| now.since(it.challenged_at.max(it.introduced_at)) < NONCE_LIFE);
+        (self.peers).retain(|_, peer| !peer.is_forgotten(&self.census, now));
+        self.fetched
+            .retain(|_, (at, _)| now.since(*at) < REFETCH_GAP);
+        (self.exchanges).retain(|_, it| now.since(it.challenged_at) < NONCE_LIFE);
         let mut quiet = Vec::new();
         for peer in self.peers.values_mut() {
-            let is_suspect = now.since(peer.heard_at) >= SUSPICIOUS || peer.session.is_none();
-            if is_suspect && now.since(peer.probed_at) >= PROBE_GAP {
-                peer.probed_at = now;
-                quiet.push(peer.member.address);
-            }
-            if now.since(peer.heard_at) >= GONE {
-                let is_silent = peer.silence(now) >= GONE;
-                peer.member.presence = if is_silent {
-                    Presence::Silent
-                } else {
-                    Presence::AgentDown
-                };
-            }
-            // Probes that have never passed may be meeting a firewall.
-            if !peer.is_dead
-                && peer.passed_at.is_some()
-                && peer.failures >= FAILURES_OF_THE_DEAD
-                && peer.silence(now) >= self.settings.dead_after
-            {
+            quiet.extend(peer.take_probe(now).then_some(peer.member.address));
+            peer.judge(now);
+            if !peer.is_dead && peer.has_died(&self.census, self.settings.dead_after, now) {
                 peer.is_dead = true;
                 self.actions.push_back(Action::Mourn(peer.member.mac));
             }
@@ -340,25 +315,5 @@ impl Roster {
 
     pub fn poll(&mut self) -> Option<Action> {
         self.actions.pop_front()
-    }
-}
-
-impl Peer {
-    fn new(member: Member, now: Moment) -> Self {
-        Self {
-            member,
-            takes_flows: false,
-            is_dead: false,
-            session: None,
-            heard_at: now,
-            probed_at: Moment::LONG_AGO,
-            passed_at: None,
-            failures: 0,
-        }
-    }
-
-    /// How long neither its agent nor its kernel has been heard.
-    fn silence(&self, now: Moment) -> Duration {
-        now.since(self.heard_at.max(self.passed_at.unwrap_or_default()))
     }
 }

@@ -14,7 +14,8 @@ use lb_common::{
 use super::{
     Mac,
     message::{Body, MAX_QUESTIONS},
-    roster::{Peer, Roster},
+    peer::Peer,
+    roster::Roster,
 };
 use crate::{health::Moment, model::NodeName};
 
@@ -151,12 +152,14 @@ impl Search {
 
     /// Call it after each of the above, and at [`Self::next_due`].
     pub fn on_time(&mut self, roster: &Roster, now: Moment) {
-        let has_settled = now.since(self.started_at) >= SETTLING_TIME;
+        let knows_all = !self.batches.is_empty()
+            && now.since(self.started_at) >= SETTLING_TIME
+            && !roster.has_strangers();
         for (number, mut batch) in std::mem::take(&mut self.batches) {
             let age = now.since(batch.started_at);
             let awaited = (roster.peers()).filter(|it| !batch.answered.contains(&it.member.name));
             let may_have_died = awaited.clone().next().is_some();
-            let is_denied = has_settled && awaited.clone().all(|peer| peer.is_dead && age >= GRACE);
+            let is_denied = knows_all && awaited.clone().all(|peer| peer.is_dead && age >= GRACE);
             let is_open = batch.inquiries.iter().any(|(_, is_open)| *is_open);
             let patience = if batch.is_udp { UDP_PATIENCE } else { PATIENCE };
             if is_denied || !is_open || age >= patience {

@@ -9,7 +9,6 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use lb_common::NodeId;
 use tokio::{
     sync::{mpsc, watch},
     task::JoinSet,
@@ -19,8 +18,9 @@ use tokio::{
 use super::{
     Link, Mac, Member, Nodes, Presence, Report, Segment,
     message::{self, Body, Key, MAX_DATAGRAM, Message},
+    peer::{Census, PROBE_GAP},
     report::Outcome,
-    roster::{self, PROBE_GAP, Roster},
+    roster::{self, Roster},
     search::{self, Search},
     sockets::{self, Sockets},
 };
@@ -46,6 +46,7 @@ pub struct Task {
     pub maps: DirectMaps,
     pub link: watch::Receiver<Option<Link>>,
     pub nodes: watch::Receiver<Nodes>,
+    pub census: watch::Receiver<Census>,
     pub offer: watch::Receiver<Offer>,
     pub wanted_nodes: mpsc::UnboundedSender<NodeName>,
     pub segment: watch::Sender<Segment>,
@@ -96,7 +97,9 @@ impl Task {
         let mut session = self.open(link, clock.now())?;
         let mut inquiries = self.maps.inquiries()?;
         self.report.send_modify(|report| report.problem = None);
-        (self.nodes.mark_changed(), self.offer.mark_changed());
+        self.nodes.mark_changed();
+        self.census.mark_changed();
+        self.offer.mark_changed();
         let (mut buffer, mut next_read) = ([0; MAX_DATAGRAM], Instant::now());
         let (mut next_review, mut next_audit) = (clock.now(), Instant::now());
         loop {
@@ -115,6 +118,7 @@ impl Task {
                 Ok(()) = self.nodes.changed() => {
                     session.roster.set_nodes(self.nodes.borrow_and_update().clone(), clock.now());
                 }
+                Ok(()) = self.census.changed() => session.roster.set_census(self.census.borrow_and_update().clone()),
                 Some(probe) = session.probes.join_next() => {
                     let (address, has_passed) = probe?;
                     session.roster.on_probe(address, has_passed, clock.now());
@@ -127,7 +131,7 @@ impl Task {
                 received = session.sockets.receive(&mut buffer) => {
                     let (length, from) = received.context("cannot receive from the other nodes")?;
                     if !self.on_datagram(&mut session, &buffer[..length], from, clock.now()) {
-                        // Otherwise a flood would keep the timers from firing.
+                        // Timers fire only when the task yields, which a flood must not prevent.
                         tokio::task::coop::consume_budget().await;
                         continue;
                     }
@@ -299,18 +303,20 @@ impl Task {
             }
             is_new
         });
-        let owners = || {
-            let owners = session.roster.peers().filter(|peer| peer.takes_flows);
-            owners.map(|peer| &peer.member.name)
-        };
-        has_news
-            | self.report.send_if_modified(|report| {
-                let is_new = !owners().eq(&report.owners);
-                if is_new {
-                    report.owners = owners().cloned().collect();
-                }
-                is_new
-            })
+        let peers = session.roster.peers();
+        let obstacles = peers.map(|peer| (peer.member.name.clone(), peer.obstacle));
+        let has_other_owners = self.report.send_if_modified(|report| {
+            let known = report
+                .obstacles
+                .iter()
+                .map(|(name, it)| (name.clone(), *it));
+            let is_new = !obstacles.clone().eq(known);
+            if is_new {
+                report.obstacles = obstacles.collect();
+            }
+            is_new
+        });
+        has_news || has_other_owners
     }
 
     fn write_peers(&self, roster: &Roster) -> Result<()> {
@@ -323,7 +329,7 @@ impl Task {
                 name: std::array::from_fn(|index| *name.as_bytes().get(index).unwrap_or(&0)),
             };
             peers.insert(mac, stored);
-            owners.extend(peer.takes_flows.then(|| (NodeId::of(name), mac)));
+            owners.extend(peer.obstacle.is_none().then_some((peer.id, mac)));
         }
         (self.maps.set_peers(&peers, &owners)).context("cannot write the peers' maps")
     }

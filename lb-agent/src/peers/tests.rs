@@ -3,11 +3,12 @@
 use std::{collections::BTreeSet, net::IpAddr, time::Duration};
 
 use bytemuck::Zeroable;
-use lb_common::{Inquiry, protocol, tcp::ACK};
+use lb_common::{Inquiry, NodeId, protocol, tcp::ACK};
 
 use super::{
-    Mac, Presence, Rejection,
+    Census, Mac, Presence, Rejection,
     message::{Body, Message},
+    peer::{Obstacle, Session},
     roster::{Action, Roster, Settings},
     search::{self, Search},
 };
@@ -132,7 +133,13 @@ fn seconds(count: u64) -> Duration {
 #[test]
 fn nodes_that_start_know_each_other_at_once() {
     for roster in Segment::new(4).rosters {
-        assert_eq!(roster.peers().filter(|peer| peer.takes_flows).count(), 3);
+        assert_eq!(
+            roster
+                .peers()
+                .filter(|peer| peer.obstacle.is_none())
+                .count(),
+            3
+        );
     }
 }
 
@@ -174,7 +181,7 @@ fn replays_bring_back_neither_a_dead_node_nor_its_earlier_session() {
     }
     assert_eq!(segment.presences(), [Presence::Silent, Presence::Running]);
     assert!(segment.rosters[0].peer("n1").unwrap().is_dead);
-    assert!(replies <= 2, "{replies}");
+    assert!(replies <= 3, "{replies}");
 }
 
 #[test]
@@ -186,10 +193,14 @@ fn without_a_key_only_a_nodes_own_address_is_heard_and_few_names_are_fetched() {
         sender: name.into(),
         session: 1,
         sequence: 1,
-        body: Body::Hello(Default::default()),
+        body: Body::Hello {
+            offer: Default::default(),
+            backends: 0,
+        },
     };
-    for name in (1..2000).map(|node| format!("n{node}")) {
-        let taken = roster.on_message(hello(name), address(99), now);
+    for node in 1..2000u32 {
+        let from = std::net::Ipv4Addr::from_bits(node).into();
+        let taken = roster.on_message(hello(format!("n{node}")), from, now);
         assert_eq!(taken, Err(Rejection::UnknownNode));
     }
     let actions = Vec::from_iter(std::iter::from_fn(|| roster.poll()));
@@ -255,4 +266,32 @@ fn a_flood_of_segments_is_asked_about_at_a_limited_rate() {
         _ => 0,
     });
     assert_eq!(asked.sum::<usize>(), 10_000);
+}
+
+#[test]
+fn a_message_may_overtake_others_but_counts_only_once() {
+    let mut session = Session::new(1, 10);
+    let admitted = [9, 10, 13, 11, 11, 13, 100, 12, 40, 40].map(|number| session.admit(number));
+    let expected = [0, 0, 1, 1, 0, 0, 1, 0, 1, 0].map(|is_new| is_new == 1);
+    assert_eq!(admitted, expected);
+}
+
+#[test]
+fn a_member_gets_no_flows_while_it_stays_behind_but_does_while_it_keeps_up() {
+    let mut segment = Segment::new(2);
+    let mut after_a_second = |ours, theirs| {
+        for (node, id, digest) in [(0, NodeId::of("n1"), ours), (1, NodeId::THIS_NODE, theirs)] {
+            let backends = [(id, digest)].into();
+            let silent = BTreeSet::new();
+            segment.rosters[node].set_census(Census { backends, silent });
+        }
+        segment.run(seconds(1));
+        segment.rosters[0].peer("n1").unwrap().obstacle
+    };
+    for change in 1..10 {
+        assert_eq!(after_a_second(change + 1, change), None);
+    }
+    after_a_second(11, 9);
+    assert_eq!(after_a_second(12, 9), Some(Obstacle::OtherBackends));
+    assert_eq!(after_a_second(12, 12), None);
 }

@@ -6,7 +6,7 @@ use crate::{
     announce::Wanted,
     health::{Outcome, Probe, Survey},
     model::{Backend, Frontend, Name, NodeName, Replaces, SocketAddress},
-    routing::HealthCheck,
+    routing::{HealthCheck, Placements},
     source::snapshot::Snapshot,
 };
 
@@ -24,8 +24,8 @@ pub enum Effect {
     SetNodeAddresses(Box<[IpAddr]>),
     WatchTraffic(Backend),
     UnwatchTraffic(Backend),
-    /// The nodes of a Service's backends, for direct return. `None` stands for this one.
-    Place(Name, Vec<(IpAddr, Option<NodeName>)>),
+    /// The nodes of a Service's backends, for direct return.
+    Place(Name, Placements),
     /// Answer with [`super::Reconciler::on_programmed`].
     Program(Name, Frontend, Replaces),
     Withdraw(SocketAddress),

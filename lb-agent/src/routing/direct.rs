@@ -11,6 +11,9 @@ use super::{
 };
 use crate::model::{Frontend, FrontendKind, Node, NodeName, Pool, Protocol, Service, Slice};
 
+/// The node of each backend that a flow may be handed to. `None` stands for this one.
+pub type Placements = Vec<(IpAddr, Option<NodeName>)>;
+
 /// What holds for a Service that does not say.
 #[derive(Clone, Debug, Default)]
 pub struct DirectReturn {
@@ -87,9 +90,10 @@ fn own_pool(
     eviction::pool(here(all), &[], here(serving).into_iter(), health)
 }
 
-/// The node of each backend that a flow may be handed to. `None` stands for this one.
-pub fn placements(routes: &Routes, node: &Node) -> Vec<(IpAddr, Option<NodeName>)> {
-    if (routes.frontends.iter()).all(|frontend| frontend.own.is_none()) {
+pub fn placements(routes: &Routes, node: &Node) -> Placements {
+    // Under a `Local` policy, a new flow stays on the node that it enters by.
+    if (routes.frontends.iter()).all(|frontend| frontend.own.is_none() || frontend.inside.is_some())
+    {
         return Vec::new();
     }
     let mut placements = Vec::from_iter(routes.backends.iter().filter_map(|(backend, place)| {

@@ -13,7 +13,7 @@ mod router;
 mod service;
 
 pub use claims::Conflict;
-pub use direct::DirectReturn;
+pub use direct::{DirectReturn, Placements};
 pub use eviction::{Eviction, Evictions, NoEvictions};
 pub use hosts::hosts;
 pub use recovery::{Verdicts, recover_verdicts};

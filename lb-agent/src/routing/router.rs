@@ -10,15 +10,15 @@ use smallvec::SmallVec;
 use super::{
     adopted,
     claims::{Claim, Claims, Conflict},
-    direct::{self, DirectReturn},
+    direct::{self, DirectReturn, Placements},
     edits::Edits,
     eviction::Evictions,
     routed::Routed,
     service::{HealthCheck, Routes, route},
 };
 use crate::model::{
-    Backend, Cluster, Frontend, FrontendKind, Name, Node, NodeName, Placement, Protocol, Replaces,
-    Service, Slice, SocketAddress,
+    Backend, Cluster, Frontend, FrontendKind, Name, Node, Placement, Protocol, Replaces, Service,
+    Slice, SocketAddress,
 };
 
 /// A consequence of routing a Service again. They come in an order that is safe to apply.
@@ -30,8 +30,7 @@ pub enum Update {
         placement: Placement,
         judged: bool,
     },
-    /// The nodes of the backends that flows are handed to. `None` stands for this one.
-    Placements(Vec<(IpAddr, Option<NodeName>)>),
+    Placements(Placements),
     Program(Frontend, Replaces),
     Withdraw(SocketAddress),
     Forget(Backend),

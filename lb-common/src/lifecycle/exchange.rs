@@ -3,7 +3,7 @@
 //! The sequence numbers tell which segment that is, so it takes no state of its own.
 
 use super::{Event, FlowState, Status};
-use crate::tcp::RST;
+use crate::tcp::{ACK, RST};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Exchange {
@@ -37,6 +37,18 @@ impl FlowState {
             _ => Exchange::None,
         }
     }
+
+    /// The same for a node that sees no replies. It learns of the backend's data when the client
+    /// acknowledges that, and cannot tell it from a FIN.
+    #[inline(always)]
+    pub fn exchange_without_replies(&self, event: &Event) -> Exchange {
+        let received = event.acknowledgement.wrapping_sub(self.client.acknowledged);
+        if !event.is_reply && event.has(ACK) && received.cast_signed() > 0 {
+            Exchange::Served
+        } else {
+            self.exchange(event)
+        }
+    }
 }
 
 #[cfg(test)]
@@ -45,7 +57,7 @@ mod tests {
     use crate::{
         Ticks,
         lifecycle::step,
-        tcp::{ACK, FIN, SYN},
+        tcp::{FIN, SYN},
     };
 
     /// Segments as (is a reply, flags, bytes), after a handshake.

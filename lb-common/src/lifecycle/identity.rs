@@ -32,6 +32,11 @@ impl FlowState {
         self.is_within(event, NEAR)
     }
 
+    /// Whether the backend can have sent a segment with this sequence number.
+    pub fn may_have_sent(&self, sequence: u32) -> bool {
+        self.status.is_established() && distance(sequence, self.client.acknowledged) < FAR
+    }
+
     #[inline(always)]
     fn is_within(&self, event: &Event, nearer_limit: u32) -> bool {
         if !self.status.has(Status::ANSWERED) {

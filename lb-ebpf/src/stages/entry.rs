@@ -6,7 +6,12 @@ use lb_common::{
     tcp::{RST, SYN},
 };
 
-use super::{evidence, inquiry::inquire, owner::is_direct_frontend, report};
+use super::{
+    evidence,
+    inquiry::{inquire, inquire_by_quote},
+    owner::is_direct_frontend,
+    report, select,
+};
 use crate::{
     context::{
         header::Header,
@@ -139,6 +144,10 @@ pub fn stray<P: Packet, A: Ip>(context: &PacketContext<P, A>, scratch: &mut Scra
             scratch.selection.decision = Counter::ResetStray;
             Outcome::Refuse
         }
+        Arrival::FromClient if select::is_excluded(&header.key, &mut scratch.choice) => {
+            report::packet(Counter::DropSourceRange, &header.key);
+            Outcome::Drop
+        }
         Arrival::FromClient => {
             inquire(header, scratch);
             report::packet(Counter::DropOwnerUnknown, &header.key);
@@ -146,6 +155,19 @@ pub fn stray<P: Packet, A: Ip>(context: &PacketContext<P, A>, scratch: &mut Scra
         }
         _ => Outcome::Pass,
     }
+}
+
+/// For an ICMP error that has no flow. A router that spreads flows over several nodes may send their
+/// errors to any of them. The backend's next large segment causes another, which then finds its way.
+#[inline(never)]
+pub fn stray_error<A: Ip>(scratch: &Scratch<A>) -> Outcome {
+    let (tuple, protocol) = (&scratch.key.tuple, scratch.key.protocol);
+    if scratch.direct.arrival == Arrival::FromClient
+        && is_direct_frontend(&tuple.destination, tuple.ports.destination, protocol)
+    {
+        inquire_by_quote(scratch);
+    }
+    Outcome::Pass
 }
 
 /// Sends a packet of a flow that has been handed over: to its owner, or back to its client.

@@ -4,7 +4,7 @@
 //! path, as do replies until the backend's first data.
 
 use lb_common::{
-    Backend, Counter, FlowFlags, Role, Ticks,
+    Backend, Counter, FlowFlags, Hook, Role, Ticks,
     lifecycle::{Exchange, Status},
     tcp::{RST, SYN},
 };
@@ -35,7 +35,9 @@ pub fn observe<P: Packet, A: Ip>(context: &PacketContext<P, A>, scratch: &mut Sc
     if scratch.before.awaits_first_data() && context.header.is_tcp() {
         note_exchange(context, scratch);
     }
+    // The owner resets the connections to a dead backend, and the agent those to a dead owner.
     scratch.settings.has_suspects != 0
+        && !scratch.place.is_handed
         && is_dead(context, scratch)
         && (P::IS_XDP || can_reconnect(context, scratch))
 }
@@ -44,7 +46,12 @@ pub fn observe<P: Packet, A: Ip>(context: &PacketContext<P, A>, scratch: &mut Sc
 fn note_exchange<P: Packet, A: Ip>(context: &PacketContext<P, A>, scratch: &mut Scratch<A>) {
     let (is_reply, now) = (scratch.place.is_reply, context.now);
     scratch.stays_slow = is_reply && now.millis_since(scratch.before.opened_at) < FIRST_DATA_MILLIS;
-    let exchange = (scratch.before).exchange(&context.header.event(&scratch.before, is_reply));
+    let event = context.header.event(&scratch.before, is_reply);
+    let exchange = if P::HOOK == Hook::INGRESS && scratch.place.is_handed {
+        scratch.before.exchange_without_replies(&event)
+    } else {
+        scratch.before.exchange(&event)
+    };
     if exchange == Exchange::None {
         return;
     }

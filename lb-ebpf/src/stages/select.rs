@@ -1,6 +1,6 @@
 //! Where a packet enters the node bound for a frontend: gives its flow a backend.
 
-use lb_common::{Audience, Counter, FlowFlags, Masquerade, NodePorts, Role, Tuple};
+use lb_common::{Audience, Counter, FlowFlags, FlowKey, Masquerade, NodePorts, Role, Tuple};
 
 use super::{choose, rendezvous, report, retry};
 use crate::{
@@ -87,6 +87,15 @@ pub fn backend<P: Packet, A: Ip>(
 pub(super) fn find_frontend<A: Ip>(tuple: &Tuple<A>, protocol: u8, choice: &mut Choice) -> bool {
     choice.member.backend = destination(tuple, protocol);
     choose::frontend(choice, NodePorts::ANYONE)
+}
+
+/// Whether the source ranges of a packet's frontend exclude its client.
+#[inline(always)]
+pub(super) fn is_excluded<A: Ip>(key: &FlowKey<A>, choice: &mut Choice) -> bool {
+    copy(&mut choice.client, &key.tuple.source.widen());
+    find_frontend(&key.tuple, key.protocol, choice)
+        && choice.frontend.source_ranges != 0
+        && !declared::is_source_admitted(&choice.member.frontend, &choice.client)
 }
 
 /// Applies the frontend's policies to a client. False if its source ranges exclude it.

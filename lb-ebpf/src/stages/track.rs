@@ -58,7 +58,8 @@ fn act<P: Packet, A: Ip>(context: &PacketContext<P, A>, scratch: &mut Scratch<A>
         Action::Pass => return Outcome::Stray,
         Action::Drop => return Outcome::Drop,
         Action::Answered if is_service => evidence::answered(flow, now),
-        Action::AskedAgain if is_service => evidence::asked(flow, now),
+        // The owner may have given its first answer by another entry node.
+        Action::AskedAgain if is_service && !scratch.place.is_handed => evidence::asked(flow, now),
         Action::Refused if hides_refusal(scratch, now) => return Outcome::Drop,
         Action::Retransmitted if is_service => return Outcome::Reselect,
         Action::Retransmitted if !flow.state.status.has(Status::CLASHED) => {}

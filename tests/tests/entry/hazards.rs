@@ -7,7 +7,7 @@ use lb_tests::Habit::{Answers, Mute};
 use lb_tests::Protocol::{Tcp, Udp};
 use lb_tests::{Family, Lab, Load, Proxy, SETTLE, eventually};
 
-use crate::routed::{Open, PORT, Routed, TARGET, annotated, from_files, peers, wait_for_owners};
+use crate::routed::{Open, PORT, Routed, TARGET, from_files, peers, wait_for_owners};
 
 const SILENCE: Duration = Duration::from_millis(500);
 
@@ -150,12 +150,13 @@ fn a_firewall_that_closes_the_peers_port_resets_no_connection() {
     }
 }
 
-fn a_mute_backend_gets_few_flows(annotation: &str) {
+#[test]
+fn a_mute_backend_is_evicted_although_the_entry_node_sees_no_replies() {
     const MOODY: u16 = 7000;
     let w = Routed::start(from_files());
     let [_survivor, victim] = (w.pods.each_ref()).map(|pod| pod.serve_with(MOODY, Answers(0, 0)));
     let web = w.web.clone().port(Tcp, MOODY, MOODY);
-    w.publish(&annotated(web, annotation), &w.pods);
+    w.publish(&web, &w.pods);
     let client = w.lab.outside().clone();
     let frontend = (w.addresses.of(Family::V4), MOODY).into();
     let ask = move || client.dial(Tcp, frontend).timeout(SILENCE).ask();
@@ -168,11 +169,51 @@ fn a_mute_backend_gets_few_flows(annotation: &str) {
 }
 
 #[test]
-fn under_masquerade_a_mute_backend_is_evicted() {
-    a_mute_backend_gets_few_flows("off");
+fn an_owner_that_has_lost_the_apiserver_is_not_trusted_with_a_pod_that_it_does_not_know() {
+    let w = Routed::start(Lab::builder());
+    w.publish(&w.web, &w.pods[..1]);
+    let owner = w.lab.node(1);
+    let next = owner.pod("next");
+    next.serve(TARGET);
+    owner.nft("table inet deaf { chain input { type filter hook input priority 0; tcp sport 6443 drop; }; }");
+    w.lab.apply(&w.web.slices([&next]));
+    w.servers[0].stop();
+    eventually("the new pod answers", SETTLE, || {
+        w.dial(Tcp, Family::V4).timeout(SILENCE).ask()
+    });
+    let explanation = w
+        .lab
+        .node(0)
+        .agent()
+        .try_run(&["explain", "default/web"])
+        .unwrap();
+    assert!(
+        explanation.contains("disagree on its backends"),
+        "{explanation}"
+    );
 }
 
 #[test]
-fn under_direct_return_a_mute_backend_is_evicted() {
-    a_mute_backend_gets_few_flows("on");
+fn a_backend_learns_of_a_narrow_hop_whose_errors_come_by_another_node() {
+    let w = Routed::start(from_files());
+    w.publish(&w.web, &w.pods[..1]);
+    for family in Family::BOTH {
+        let (frontend, client) = (w.addresses.of(family), w.lab.outside().address(family));
+        let (ip, other) = (
+            format!("ip -{}", &family.name()[3..]),
+            w.lab.node(2).address(family),
+        );
+        w.lab.router().run(&format!(
+            "{ip} route replace {client} dev outside mtu lock 1300
+             {ip} route add {frontend} via {other} table 9
+             {ip} rule add iif lo table 9"
+        ));
+        w.dial(Tcp, family)
+            .connect()
+            .unwrap()
+            .echo(100_000)
+            .unwrap();
+    }
+    let found = "holdfast_owner_searches_total{outcome=\"found\"}";
+    assert!(w.lab.node(2).metric(found) >= 2.0);
 }

@@ -50,6 +50,9 @@ impl<A: Family> Tables<A> {
         let is_it = |(_, state): &(Tuple<A>, FlowState)| match inquiry.protocol {
             // The datagram that caused the question has opened a young flow somewhere.
             protocol::UDP => state.status.is_established() && !state.has_idled(now),
+            _ if inquiry.tcp_flags == Inquiry::ERROR => {
+                state.may_have_sent(inquiry.acknowledgement)
+            }
             _ => state.may_own(&event),
         };
         // A flow enters one table before it leaves the other, and may move either way.

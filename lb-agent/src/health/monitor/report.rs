@@ -8,7 +8,7 @@ use crate::{
         Cause, Exchanges, Life, Moment, SavedHealth, State, Traffic, saved::SavedEviction,
         series::Failure, verdict::Evidence,
     },
-    model::{Backend, Placement},
+    model::{Backend, NodeName, Placement},
 };
 
 pub struct Report {
@@ -143,8 +143,9 @@ impl Monitor {
         self.suspects.dead()
     }
 
-    pub fn silent_nodes(&self) -> usize {
-        self.nodes.values().filter(|node| node.is_silent).count()
+    pub fn silent_nodes(&self) -> impl Iterator<Item = &NodeName> {
+        let silent = self.nodes.iter().filter(|(_, node)| node.is_silent);
+        silent.map(|(name, _)| name)
     }
 
     pub fn saved_version(&self) -> u64 {
