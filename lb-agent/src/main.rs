@@ -5,6 +5,7 @@
 //! [`agent`] is the shell of I/O around it.
 
 mod agent;
+mod allocation;
 mod announce;
 mod cli;
 mod datapath;

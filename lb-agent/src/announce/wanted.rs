@@ -5,17 +5,15 @@ use std::{
     net::IpAddr,
 };
 
-use ipnet::IpNet;
-
 use crate::{
-    model::{Cluster, Name, Node, NodeName, Service},
+    model::{AddressRange, Cluster, Name, Node, NodeName, Service},
     routing::{self, Evictions},
 };
 
 /// What the flags ask to have announced.
 #[derive(Clone, Debug, Default)]
 pub struct Scope {
-    pub ranges: Vec<IpNet>,
+    pub ranges: Vec<AddressRange>,
     /// The `loadBalancerClass` that is ours.
     pub class: Option<String>,
 }

@@ -1,5 +1,6 @@
 //! The command line: one file for each subcommand.
 
+mod allocate;
 mod announced;
 mod backends;
 mod cleanup;
@@ -34,6 +35,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Run(Box<run::Run>),
+    Allocate(allocate::Allocate),
     Plan(plan::Plan),
     Status(status::Status),
     Services(services::Services),
@@ -113,6 +115,7 @@ impl Command {
     fn execute(self) -> Result<()> {
         match self {
             Self::Run(command) => block_on(command.execute()),
+            Self::Allocate(command) => block_on(command.execute()),
             Self::Plan(command) => command.execute(),
             Self::Status(command) => command.execute(),
             Self::Services(command) => command.execute(),

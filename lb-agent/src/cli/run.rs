@@ -88,17 +88,7 @@ pub struct Run {
 impl Run {
     pub async fn execute(self) -> Result<()> {
         self.datapath.validate()?;
-        // Libraries' errors come back to us, and are logged once, with their cure.
-        let targets = Targets::new()
-            .with_target("lb_agent", self.log_level)
-            .with_target("lb_ebpf", self.log_level);
-        let lines = tracing_subscriber::fmt::layer()
-            .with_writer(std::io::stderr)
-            .with_target(false);
-        tracing_subscriber::registry()
-            .with(lines)
-            .with(targets)
-            .init();
+        start_logging(self.log_level);
 
         let source = if self.from_file.is_empty() {
             Source::Apiserver(Credentials::new(self.kubeconfig, self.api_server).await?)
@@ -122,8 +112,22 @@ impl Run {
     }
 }
 
+pub(super) fn start_logging(level: LevelFilter) {
+    // Libraries' errors come back to us, and are logged once, with their cure.
+    let targets = Targets::new()
+        .with_target("lb_agent", level)
+        .with_target("lb_ebpf", level);
+    let lines = tracing_subscriber::fmt::layer()
+        .with_writer(std::io::stderr)
+        .with_target(false);
+    tracing_subscriber::registry()
+        .with(lines)
+        .with(targets)
+        .init();
+}
+
 /// Without a scheme it is HTTPS.
-fn server_url(text: &str) -> Result<Uri, String> {
+pub(super) fn server_url(text: &str) -> Result<Uri, String> {
     let text = text.trim();
     let url = if text.contains("://") {
         text.parse::<Uri>()

@@ -9,6 +9,7 @@ mod address;
 mod cluster;
 mod frontend;
 mod objects;
+mod range;
 
 pub use address::{Backend, Protocol, SocketAddress};
 pub use cluster::{Change, Cluster, Listing};
@@ -18,6 +19,7 @@ pub use frontend::{
 pub use objects::{
     Check, CheckKind, Endpoint, Hints, Name, Node, NodeName, Service, ServicePort, Slice, SlicePort,
 };
+pub use range::AddressRange;
 
 #[cfg(test)]
 pub mod fixtures;

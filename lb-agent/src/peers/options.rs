@@ -3,9 +3,8 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use ipnet::IpNet;
 
-use crate::{datapath::cidr, routing::DirectReturn};
+use crate::{datapath::cidr, model::AddressRange, routing::DirectReturn};
 
 #[derive(Clone, Debug, Args)]
 #[group(skip)]
@@ -14,9 +13,9 @@ pub struct Options {
     #[arg(long, env = "HOLDFAST_DIRECT_RETURN")]
     pub direct_return: bool,
 
-    /// Answer ARP and NDP for the load-balancer and external IPs in these ranges, each from one node
-    #[arg(long, env = "HOLDFAST_ANNOUNCE", value_name = "CIDR", value_delimiter = ',', num_args = 1.., value_parser = cidr)]
-    pub announce: Vec<IpNet>,
+    /// Answer ARP and NDP for the load-balancer and external IPs in these CIDRs or FIRST-LAST ranges, each from one node
+    #[arg(long, env = "HOLDFAST_ANNOUNCE", value_name = "CIDR", value_delimiter = ',', num_args = 1.., value_parser = range)]
+    pub announce: Vec<AddressRange>,
 
     /// Announce the load-balancer IPs of this class [default: those of Services without a class]
     #[arg(long, env = "HOLDFAST_LOAD_BALANCER_CLASS", value_name = "CLASS")]
@@ -42,4 +41,9 @@ impl Options {
             announced: self.announce.clone(),
         }
     }
+}
+
+/// It takes whatever `allocate --pool` does, so that a pool can be announced as it was written.
+fn range(text: &str) -> Result<AddressRange, String> {
+    cidr(text).map(AddressRange::from).or_else(|_| text.parse())
 }

@@ -2,14 +2,14 @@
 
 use std::net::IpAddr;
 
-use ipnet::IpNet;
-
 use super::{
     candidates::{self, Candidates, Member},
     eviction::{self, Evictions, OfService},
     service::Routes,
 };
-use crate::model::{Frontend, FrontendKind, Node, NodeName, Pool, Protocol, Service, Slice};
+use crate::model::{
+    AddressRange, Frontend, FrontendKind, Node, NodeName, Pool, Protocol, Service, Slice,
+};
 
 /// The node of each backend that a flow may be handed to. `None` stands for this one.
 pub type Placements = Vec<(IpAddr, Option<NodeName>)>;
@@ -19,7 +19,7 @@ pub type Placements = Vec<(IpAddr, Option<NodeName>)>;
 pub struct DirectReturn {
     pub is_default: bool,
     /// The ranges whose addresses are announced.
-    pub announced: Vec<IpNet>,
+    pub announced: Vec<AddressRange>,
 }
 
 impl DirectReturn {

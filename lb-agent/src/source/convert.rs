@@ -382,7 +382,7 @@ fn timestamp(value: &str) -> Result<u64> {
 }
 
 /// Kubernetes long admitted IPv4 addresses with leading zeros, and reads them as decimal.
-fn ip(field: &str, value: &str) -> Result<IpAddr> {
+pub fn lenient_ip(value: &str) -> Option<IpAddr> {
     let with_leading_zeros = || {
         let octets = value
             .split('.')
@@ -392,9 +392,11 @@ fn ip(field: &str, value: &str) -> Result<IpAddr> {
             .map(IpAddr::from)
     };
     let address = value.parse().ok().or_else(with_leading_zeros);
-    Ok(address
-        .with_context(|| format!("{field}: {value:?} is not an IP address"))?
-        .to_canonical())
+    address.map(|address| address.to_canonical())
+}
+
+fn ip(field: &str, value: &str) -> Result<IpAddr> {
+    lenient_ip(value).with_context(|| format!("{field}: {value:?} is not an IP address"))
 }
 
 fn source_range(value: &str) -> Result<IpNet> {

@@ -13,6 +13,8 @@ use std::{
     time::Instant,
 };
 
+pub use convert::lenient_ip;
+
 /// How the source is doing, for `status` and metrics. Readiness never depends on it.
 #[derive(Clone, Debug, Default)]
 pub struct Status {

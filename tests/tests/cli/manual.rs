@@ -24,8 +24,15 @@ fn rows<'a>(page: &'a str, prefix: &str) -> Vec<Vec<&'a str>> {
 
 #[test]
 fn every_flag_has_its_variable_and_its_row_with_the_right_default() {
-    let help = lb_agent(&["run", "--help"], b"").stdout;
-    let mut documented = rows(CONFIGURATION, "--");
+    let (before, rest) = CONFIGURATION.split_once("\n## The allocator").unwrap();
+    let (allocator, after) = rest.split_once("\n## ").unwrap();
+    expect_flags("run", &[before, after].join("\n"));
+    expect_flags("allocate", allocator);
+}
+
+fn expect_flags(command: &str, page: &str) {
+    let help = lb_agent(&[command, "--help"], b"").stdout;
+    let mut documented = rows(page, "--");
     for entry in text(&help).split("\n      --").skip(1) {
         let name = entry.split_whitespace().next().unwrap();
         let variable = format!("[env: HOLDFAST_{}=]", name.to_uppercase().replace('-', "_"));
@@ -52,7 +59,7 @@ fn every_command_has_an_example_and_completions() {
     let completions = lb_agent(&["completions", "bash"], b"").stdout;
     for command in [
         "run", "plan", "status", "services", "backends", "explain", "flows", "trace", "health",
-        "doctor", "cleanup",
+        "doctor", "cleanup", "allocate",
     ] {
         assert!(
             text(&lb_agent(&[command, "--help"], b"").stdout)

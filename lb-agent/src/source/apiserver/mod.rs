@@ -4,6 +4,7 @@
 //! of its own, and passes the replies back.
 
 mod api;
+mod connection;
 mod credentials;
 pub mod follower;
 mod http;
@@ -20,10 +21,13 @@ use tokio::{
     time::{sleep_until, timeout},
 };
 
-pub use self::credentials::Credentials;
 use self::{
     api::Api,
     follower::{Failure, Follower, Output, Reply, Request, Server, Ticket},
+};
+pub use self::{
+    connection::{Connection, Watched},
+    credentials::Credentials,
 };
 use super::{SharedStatus, printable};
 use crate::{
@@ -220,20 +224,23 @@ fn classify(error: anyhow::Error) -> Failure {
     error.downcast().unwrap_or_else(describe)
 }
 
+async fn connect(credentials: &Credentials, server: &Server) -> Result<kube::Client> {
+    let (config, proxy) = credentials.config(server).await?;
+    // A thread of the runtime's that hangs in a plugin would keep the agent from exiting.
+    let (sender, client) = oneshot::channel();
+    let runtime = tokio::runtime::Handle::current();
+    std::thread::Builder::new().spawn(move || {
+        let _entered = runtime.enter();
+        let _ = sender.send(transport::client(&config, proxy));
+    })?;
+    let client = timeout(CONNECT_TIMEOUT, client).await;
+    client.context("the credential plugin or the name servers do not answer")??
+}
+
 impl Connector {
     async fn connect(self, server: Server) -> Result<Api> {
-        let (config, proxy) = self.credentials.config(&server).await?;
-        // A thread of the runtime's that hangs in a plugin would keep the agent from exiting.
-        let (sender, client) = oneshot::channel();
-        let runtime = tokio::runtime::Handle::current();
-        std::thread::Builder::new().spawn(move || {
-            let _entered = runtime.enter();
-            let _ = sender.send(transport::client(&config, proxy));
-        })?;
-        let client = timeout(CONNECT_TIMEOUT, client).await;
         Ok(Api {
-            client: client
-                .context("the credential plugin or the name servers do not answer")???,
+            client: connect(&self.credentials, &server).await?,
             own_node: self.own_node,
             status: self.status,
         })

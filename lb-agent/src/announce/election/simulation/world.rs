@@ -140,7 +140,7 @@ impl World {
     pub fn start_agent(&mut self, index: usize) {
         let node = &mut self.nodes[index];
         let scope = Scope {
-            ranges: vec!["10.0.0.0/16".parse().unwrap()],
+            ranges: vec!["10.0.0.0-10.0.255.255".parse().unwrap()],
             class: None,
         };
         let held = Vec::from_iter(node.held.iter().copied());
