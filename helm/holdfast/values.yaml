@@ -31,6 +31,47 @@ xdp:
   # Empty: every uplink.
   interfaces: []
 
+# Load-balancer addresses that outlive the node through which they enter.
+loadBalancer:
+  # The addresses to give to Services of type LoadBalancer: CIDRs, FIRST-LAST ranges and single
+  # addresses. With a pool, the chart also runs the allocator.
+  pool: []
+  # Whether the agents answer ARP and NDP for the pool. Turn it off if you route the pool, as by BGP.
+  announcePool: true
+  # Further ranges whose load-balancer and external IPs the agents answer for.
+  announce: []
+  # Serve the Services with this loadBalancerClass. Empty: those that have none.
+  class: ""
+  # Whether replies skip the entry node, for Services without the annotation
+  # holdfast.lb/direct-return.
+  directReturn: false
+  # The device on the segment that the nodes share. Empty: the agent finds it.
+  segmentInterface: ""
+
+# Messages between the agents, for direct return and announcement.
+peers:
+  # UDP.
+  port: 10256
+  # A Secret whose entry `key` has at least 16 bytes. Empty: the chart makes a random key, and keeps
+  # it across upgrades. Name one if your tool renders the chart without a cluster, as Argo CD does.
+  existingSecret: ""
+
+# The pod that gives out loadBalancer.pool.
+allocator:
+  nodeSelector:
+    kubernetes.io/os: linux
+  affinity: {}
+  tolerations:
+    - {key: node-role.kubernetes.io/control-plane, operator: Exists, effect: NoSchedule}
+    # Leave a dead node well before the usual five minutes.
+    - {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute, tolerationSeconds: 10}
+    - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoExecute, tolerationSeconds: 10}
+  priorityClassName: system-cluster-critical
+  resources:
+    requests:
+      cpu: 10m
+      memory: 32Mi
+
 health:
   # enforce evicts dead backends, observe only reports them, and "off" does not probe.
   mode: enforce

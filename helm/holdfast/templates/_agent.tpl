@@ -22,6 +22,17 @@ HOLDFAST_CGROUP_ROOT: /host/cgroup
 HOLDFAST_STATE_DIR: /var/lib/holdfast
 HOLDFAST_NET_SYSCTLS: /host/net-sysctls
 HOLDFAST_MASQUERADE_ALL: {{ .Values.masqueradeAll | default "" | quote }}
+{{- $balancer := .Values.loadBalancer | default dict }}
+{{- $announced := $balancer.announce | default list }}
+{{- if dig "announcePool" true $balancer }}
+{{- $announced = concat ($balancer.pool | default list) $announced }}
+{{- end }}
+HOLDFAST_ANNOUNCE: {{ join "," $announced | quote }}
+HOLDFAST_LOAD_BALANCER_CLASS: {{ $balancer.class | default "" | quote }}
+HOLDFAST_DIRECT_RETURN: {{ $balancer.directReturn | default "" | quote }}
+HOLDFAST_SEGMENT_INTERFACE: {{ $balancer.segmentInterface | default "" | quote }}
+HOLDFAST_PEER_PORT: {{ (.Values.peers).port | default "" | quote }}
+HOLDFAST_PEER_KEY_FILE: /var/run/secrets/holdfast/key
 {{- range $name, $value := merge (omit .Values.health "mode") (.Values.sizes | default dict) }}
 HOLDFAST_{{ snakecase $name | upper }}: {{ include "holdfast.value" $value | quote }}
 {{- end }}
@@ -106,6 +117,9 @@ containers:
       # For the conntrack settings. The container's own /proc/sys is read-only.
       - name: net-sysctls
         mountPath: /host/net-sysctls
+      - name: peer-key
+        mountPath: /var/run/secrets/holdfast
+        readOnly: true
       {{- with .Values.extraVolumeMounts }}
       {{- toYaml . | nindent 6 }}
       {{- end }}
@@ -126,6 +140,11 @@ volumes:
     hostPath:
       path: /proc/sys/net
       type: Directory
+  - name: peer-key
+    secret:
+      secretName: {{ include "holdfast.peerKeySecret" . | quote }}
+      items:
+        - {key: key, path: key}
   {{- with .Values.extraVolumes }}
   {{- toYaml . | nindent 2 }}
   {{- end }}

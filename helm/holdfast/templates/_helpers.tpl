@@ -13,6 +13,16 @@ app.kubernetes.io/name: {{ .Values.nameOverride | default "holdfast" | quote }}
 app.kubernetes.io/instance: {{ .Release.Name }}
 {{- end }}
 
+{{/* Another name, so that the DaemonSet's selector does not match the allocator's pod. */}}
+{{- define "holdfast.allocatorSelector" -}}
+app.kubernetes.io/name: {{ printf "%s-allocator" (.Values.nameOverride | default "holdfast") | quote }}
+app.kubernetes.io/instance: {{ .Release.Name }}
+{{- end }}
+
+{{- define "holdfast.peerKeySecret" -}}
+{{ (.Values.peers).existingSecret | default (printf "%s-peer-key" (include "holdfast.name" .)) }}
+{{- end }}
+
 {{- define "holdfast.labels" -}}
 {{ include "holdfast.selector" . }}
 app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}

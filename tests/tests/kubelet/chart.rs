@@ -27,6 +27,14 @@ fn everything() -> Value {
         "health": { "resets": false },
         "extraEnv": [{ "name": "HOLDFAST_MAX_SOCKETS", "value": "99" }],
         "xdp": { "mode": "native", "interfaces": ["eth0"] },
+        "loadBalancer": {
+            "pool": ["192.0.2.64/26", "2001:db8::10-2001:db8::20"],
+            "announce": ["198.51.100.0/24"],
+            "class": "holdfast.lb/pool",
+            "directReturn": true,
+            "segmentInterface": "eth1",
+        },
+        "peers": { "port": 7946 },
         "image": { "repository": "example.com/holdfast", "digest": format!("sha256:{:064}", 0) },
         "metrics": {
             "podMonitor": { "enabled": true },
@@ -62,6 +70,10 @@ fn a_wrong_value_is_refused_by_name() {
         ("sizes", json!({ "maxFlows": 1 })),
         ("health", json!({ "deadAfter": 5 })),
         ("conntrack", json!({ "max": 1 })),
+        ("loadBalancer", json!({ "pool": ["192.0.2.10-20"] })),
+        ("loadBalancer", json!({ "announce": ["eth0"] })),
+        ("peers", json!({ "port": 0 })),
+        ("allocator", json!({ "replicas": 2 })),
         ("fullnameOverride", json!("two: lines")),
         ("hostPaths", json!({ "stateDir": "/" })),
         (
@@ -100,6 +112,14 @@ fn values_become_variables_that_the_agent_knows() {
         ("HOLDFAST_RESETS", "off"),
         ("HOLDFAST_MAX_SOCKETS", "99"),
         ("HOLDFAST_METRICS_BIND_ADDRESS", "0.0.0.0:10249"),
+        (
+            "HOLDFAST_ANNOUNCE",
+            "192.0.2.64/26,2001:db8::10-2001:db8::20,198.51.100.0/24",
+        ),
+        ("HOLDFAST_LOAD_BALANCER_CLASS", "holdfast.lb/pool"),
+        ("HOLDFAST_DIRECT_RETURN", "true"),
+        ("HOLDFAST_SEGMENT_INTERFACE", "eth1"),
+        ("HOLDFAST_PEER_PORT", "7946"),
     ] {
         assert_eq!(variables[name], value);
     }
@@ -117,6 +137,7 @@ fn the_charts_defaults_are_the_agents() {
         "BPFFS",
         "CGROUP_ROOT",
         "NET_SYSCTLS",
+        "PEER_KEY_FILE",
     ];
     for (name, value) in variables(&required()) {
         let entry = help
@@ -141,6 +162,9 @@ fn the_values_of_the_release_are_enough() {
         "masqueradeAll",
         "extraArgs",
         "nameOverride",
+        "loadBalancer",
+        "peers",
+        "allocator",
     ];
     let mut values = required();
     absent.iter().for_each(|name| values[name] = Value::Null);
@@ -153,6 +177,111 @@ fn the_values_of_the_release_are_enough() {
         variables(&values)["HOLDFAST_HEALTHZ_BIND_ADDRESS"],
         "0.0.0.0:10256"
     );
+
+    values["loadBalancer"] = json!({ "pool": ["192.0.2.64/26"], "announcePool": null });
+    assert_eq!(variables(&values)["HOLDFAST_ANNOUNCE"], "192.0.2.64/26");
+    assert!(render(&values).contains_key("Deployment"));
+}
+
+#[test]
+fn the_agent_accepts_the_ranges_that_the_chart_has_it_announce() {
+    // It reads its variables before it finds that it has no credentials.
+    let mut agent = Command::new(agent_binary());
+    agent.args(["run", "--kubeconfig=/nonexistent"]);
+    agent.env(
+        "HOLDFAST_ANNOUNCE",
+        &variables(&everything())["HOLDFAST_ANNOUNCE"],
+    );
+    let error = output_of(&mut agent, "").unwrap_err();
+    assert!(error.contains("cannot use the kubeconfig"), "{error}");
+}
+
+#[test]
+fn a_routed_pool_is_allocated_and_not_announced() {
+    let mut values = required();
+    values["loadBalancer"] = json!({ "pool": ["192.0.2.64/26"], "announcePool": false });
+    assert_eq!(variables(&values).get("HOLDFAST_ANNOUNCE"), None);
+    assert!(render(&values).contains_key("Deployment"));
+}
+
+#[test]
+fn only_a_pool_brings_the_right_to_write_and_only_to_the_allocator() {
+    let writers = |values: &Value| {
+        let objects = all_objects(values);
+        let writes = |role: &&Value| {
+            let rules = role["rules"].as_array().into_iter().flatten();
+            let mut verbs = rules.flat_map(|rule| rule["verbs"].as_array().unwrap());
+            verbs.any(|verb| !["get", "list", "watch"].contains(&verb.as_str().unwrap()))
+        };
+        let account = |role: &Value| {
+            let binding = objects.iter().find(|it| {
+                it["roleRef"]["kind"] == role["kind"]
+                    && it["roleRef"]["name"] == role["metadata"]["name"]
+            });
+            binding.unwrap()["subjects"][0]["name"].clone()
+        };
+        Vec::from_iter(objects.iter().filter(writes).map(account))
+    };
+    assert_eq!(writers(&everything()), ["holdfast-allocator"; 2]);
+    for patch in [
+        json!({ "loadBalancer": { "pool": [] } }),
+        json!({ "cleanup": true }),
+    ] {
+        let mut values = everything();
+        json_patch::merge(&mut values, &patch);
+        assert_eq!(writers(&values), Vec::<Value>::new(), "{patch}");
+        assert!(!render(&values).contains_key("Deployment"), "{patch}");
+    }
+}
+
+#[test]
+fn the_allocator_is_unprivileged_and_is_not_taken_for_an_agent() {
+    let objects = render(&everything());
+    let template = &objects["Deployment"]["spec"]["template"];
+    let (pod, container) = (&template["spec"], &template["spec"]["containers"][0]);
+    assert!(pod["hostNetwork"].is_null() && pod["volumes"].is_null());
+    assert_eq!(container["securityContext"]["runAsNonRoot"], true);
+    assert_eq!(
+        container["securityContext"]["capabilities"],
+        json!({ "drop": ["ALL"] })
+    );
+    let class = json!({ "name": "HOLDFAST_LOAD_BALANCER_CLASS", "value": "holdfast.lb/pool" });
+    assert!(container["env"].as_array().unwrap().contains(&class));
+
+    let agents = &objects["DaemonSet"]["spec"]["selector"]["matchLabels"];
+    let is_on_allocator =
+        |(name, value): (&String, _)| &template["metadata"]["labels"][name] == value;
+    assert!(!agents.as_object().unwrap().iter().all(is_on_allocator));
+}
+
+#[test]
+fn the_agents_get_a_random_key_or_the_one_that_is_named() {
+    let mounted_secret = |values: &Value| {
+        let pod = pod(&render(values));
+        let find = |list: &Value, key: &str, value: &Value| {
+            let mut items = list.as_array().unwrap().iter();
+            items.find(|item| item[key] == *value).unwrap().clone()
+        };
+        let file = variables(values).remove("HOLDFAST_PEER_KEY_FILE").unwrap();
+        let (folder, name) = file.rsplit_once('/').unwrap();
+        let mount = find(
+            &pod["containers"][0]["volumeMounts"],
+            "mountPath",
+            &json!(folder),
+        );
+        let secret = &find(&pod["volumes"], "name", &mount["name"])["secret"];
+        assert_eq!(secret["items"], json!([{ "key": "key", "path": name }]));
+        secret["secretName"].clone()
+    };
+    let [first, second] = [(); 2].map(|()| render(&required()).remove("Secret").unwrap());
+    assert_eq!(mounted_secret(&required()), first["metadata"]["name"]);
+    assert_ne!(first["data"]["key"], second["data"]["key"]);
+    assert_eq!(first["data"]["key"].as_str().unwrap().len(), 64);
+
+    let mut values = required();
+    values["peers"] = json!({ "existingSecret": "ours" });
+    assert_eq!(mounted_secret(&values), "ours");
+    assert!(!render(&values).contains_key("Secret"));
 }
 
 #[test]
@@ -173,7 +302,9 @@ fn names_arguments_and_volumes_can_be_chosen() {
             "extraVolumeMounts": [mount],
         }),
     );
-    let objects = render(&values);
+    let mut objects = render(&values);
+    let secret = objects.remove("Secret").unwrap();
+    assert_eq!(secret["metadata"]["name"], "edge-proxy-peer-key");
     assert!(
         objects
             .values()
@@ -221,6 +352,7 @@ fn monitoring_is_optional_and_carries_the_tested_files() {
         "ClusterRole",
         "ClusterRoleBinding",
         "DaemonSet",
+        "Secret",
         "ServiceAccount"
     ]));
 
@@ -292,10 +424,13 @@ fn helm(args: &[&str], values: &Value) -> Result<String, String> {
     output_of(&mut helm, &values.to_string())
 }
 
-/// The objects, by kind.
+fn all_objects(values: &Value) -> Vec<Value> {
+    serde_saphyr::from_multiple(&must(helm(&["template"], values))).unwrap()
+}
+
+/// One object of each kind.
 fn render(values: &Value) -> BTreeMap<String, Value> {
-    let manifests = must(helm(&["template"], values));
-    let objects: Vec<Value> = serde_saphyr::from_multiple(&manifests).unwrap();
+    let objects = all_objects(values);
     let with_kind = |object: Value| (object["kind"].as_str().unwrap().to_owned(), object);
     objects.into_iter().map(with_kind).collect()
 }

@@ -5,6 +5,7 @@ use std::fs;
 
 use lb_tests::Family::V4;
 use lb_tests::Protocol::Tcp;
+use lb_tests::network::NODES;
 use lb_tests::{Lab, Proxy, eventually, write_file};
 
 use crate::cluster::{Cluster, MASTER, PATIENCE, WORKER, must};
@@ -18,8 +19,10 @@ fn a_release_from_install_to_uninstall() {
     let before: Vec<_> = cluster.nodes().map(Footprint::of).collect();
 
     cluster.install(&format!(
-        "--values={}",
-        package::values("kubeadm").display()
+        "--values={} --set loadBalancer.pool={{{}-{}}}",
+        package::values("kubeadm").display(),
+        NODES.host(200).v4,
+        NODES.host(209).v4,
     ));
     cluster.deploy_workloads();
     cluster.wait_for_rollout();
@@ -34,6 +37,7 @@ fn a_release_from_install_to_uninstall() {
     the_role_is_part_of_kube_proxys(&cluster);
     an_upgrade_fails_no_connection(&cluster, &clients);
     monitoring::prometheus_has_what_the_chart_asks_for(&cluster);
+    an_exposed_deployment_gets_an_address(&cluster);
 
     cluster.lab.node(MASTER).cut();
     clients.reach(&on_worker);
@@ -116,6 +120,23 @@ fn an_upgrade_fails_no_connection(cluster: &Cluster, clients: &Clients) {
     let old: Vec<_> = containers().collect();
     clients.notice_nothing(|| cluster.upgrade("--set metrics.bindAddress=0.0.0.0"));
     assert!(containers().all(|new| new.is_some() && !old.contains(&new)));
+}
+
+fn an_exposed_deployment_gets_an_address(cluster: &Cluster) {
+    cluster.kubectl(
+        "expose deployment web --name=shop --port=80 --target-port=8080 --type=LoadBalancer",
+    );
+    let address = NODES.host(200).v4;
+    cluster.wait(&format!(
+        "wait service/shop --for=jsonpath={{.status.loadBalancer.ingress[0].ip}}={address}"
+    ));
+    let pod = cluster.pod("web", WORKER);
+    eventually("the address answers", PATIENCE, || {
+        cluster.try_kubectl(&format!(
+            "exec {pod} -- curl -sSf -m 2 http://{address}/hostname"
+        ))
+    });
+    cluster.kubectl("delete service shop");
 }
 
 fn a_killed_agent_comes_back(cluster: &Cluster, clients: &Clients) {

@@ -4,7 +4,9 @@ use std::path::Path;
 
 use lb_tests::Family::V4;
 use lb_tests::network::{NODES, PODS};
-use lb_tests::{Lab, Pod, Protocol, Proxy, SETTLE, Shape, Source, eventually, lab_path};
+use lb_tests::{
+    Lab, Pod, Protocol, Proxy, SETTLE, Shape, Source, eventually, lab_path, write_file,
+};
 use serde_json::json;
 
 use crate::chart;
@@ -55,6 +57,10 @@ fn serves_with(file: &str, overrides: &[&str], lab: &Lab, backend: &Pod) {
         "run".to_owned(),
         "--conntrack-max-per-core=0".to_owned(),
         format!("--node-name={}", node.name()),
+        flag(
+            "peer-key-file",
+            &write_file("peer.key", "a key that lasts for one test"),
+        ),
         flag("kubeconfig", &lab_path("kubeconfig")),
         flag("state-dir", &node.agent().state_dir()),
         flag("bpffs", &node.agent().bpffs()),

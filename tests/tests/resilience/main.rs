@@ -1,5 +1,6 @@
 //! What can go wrong around the agent, while traffic flows.
 
+mod allocation;
 mod apiserver;
 mod bad_input;
 mod capacity;
