@@ -130,6 +130,9 @@ fn an_exposed_deployment_gets_an_address(cluster: &Cluster) {
     cluster.wait(&format!(
         "wait service/shop --for=jsonpath={{.status.loadBalancer.ingress[0].ip}}={address}"
     ));
+    // An address that has been given does not depend on the allocator.
+    cluster.kubectl("-n kube-system scale deployment/holdfast-allocator --replicas=0");
+    cluster.wait("-n kube-system wait --for=delete pods -l app.kubernetes.io/component=allocator");
     let pod = cluster.pod("web", WORKER);
     eventually("the address answers", PATIENCE, || {
         cluster.try_kubectl(&format!(
