@@ -35,6 +35,7 @@ fn the_life_of_a_pool() {
     assert_eq!(w.peer_key(), key, "an upgrade has changed the key");
     let allocator = w.start_allocator(&[]);
     a_write_that_may_yet_succeed_keeps_its_address(&w);
+    a_stalled_allocator_completes_only_what_is_still_current(&w, &allocator);
     // It must make the Lease anew, with no more rights than it has.
     w.kubectl("-n kube-system delete lease holdfast-allocator", "");
     two_allocators_serve_a_crowd(&w);
@@ -121,12 +122,28 @@ fn a_write_that_may_yet_succeed_keeps_its_address(w: &World) {
     w.expect("classy", &["198.51.100.2"]);
     w.create("bystander", json!({}));
     w.expect("bystander", &["198.51.100.3"]);
+    second.stop();
+}
+
+/// It wakes with two writes to retry. If the outdated one succeeds, the history shows a move.
+fn a_stalled_allocator_completes_only_what_is_still_current(w: &World, allocator: &Daemon) {
+    w.create("stuck-too", json!({}));
+    w.expect_event("stuck-too", "StatusRefused");
+    allocator.pause();
+    w.kubectl(
+        r#"patch service stuck-too -p {"spec":{"loadBalancerIP":"198.51.100.250"}}"#,
+        "",
+    );
     w.kubectl("delete validatingadmissionpolicybinding stuck", "");
+    eventually("the policy is lifted", SETTLE, || {
+        w.touch_the_status_of_stuck()
+    });
+    allocator.resume();
+    w.expect("stuck-too", &["198.51.100.250"]);
     // By now the attempts may be as much as 30 s apart.
     eventually("the status is written at last", 3 * SETTLE, || {
         w.addresses("stuck") == ["198.51.100.1"]
     });
-    second.stop();
 }
 
 fn two_allocators_serve_a_crowd(w: &World) {
@@ -261,7 +278,8 @@ impl World {
         self.lab.apply(&service);
     }
 
-    /// Makes a Service `stuck`, not yet a LoadBalancer, whose status an admission policy protects.
+    /// Makes a Service `stuck`, not yet a LoadBalancer, and a policy that refuses the status of
+    /// every Service whose name starts so.
     fn refuse_the_status_of_stuck(&self) {
         self.create("stuck", json!({ "spec": { "type": "ClusterIP" } }));
         let policy = "
@@ -273,7 +291,7 @@ spec:
     resourceRules:
       - {apiGroups: [''], apiVersions: [v1], operations: [UPDATE], resources: [services/status]}
   validations:
-    - {expression: object.metadata.name != 'stuck', message: not today}
+    - {expression: \"!object.metadata.name.startsWith('stuck')\", message: not today}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
@@ -281,17 +299,14 @@ metadata: {name: stuck}
 spec: {policyName: stuck, validationActions: [Deny]}
 ";
         self.kubectl("create --validate=false -f -", policy);
-        let attempt = [
-            "patch",
-            "service",
-            "stuck",
-            "--subresource=status",
-            "-p",
-            "{}",
-        ];
         eventually("the policy is in force", SETTLE, || {
-            (self.run("kubectl", &attempt, "")).is_err_and(|error| error.contains("not today"))
+            (self.touch_the_status_of_stuck()).is_err_and(|error| error.contains("not today"))
         });
+    }
+
+    fn touch_the_status_of_stuck(&self) -> Result<String, String> {
+        let args = "patch service stuck --subresource=status --dry-run=server -p {}";
+        self.run("kubectl", &Vec::from_iter(args.split(' ')), "")
     }
 
     fn addresses(&self, service: &str) -> Vec<String> {
