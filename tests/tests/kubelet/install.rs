@@ -133,12 +133,11 @@ fn an_exposed_deployment_gets_an_address(cluster: &Cluster) {
     // An address that has been given does not depend on the allocator.
     cluster.kubectl("-n kube-system scale deployment/holdfast-allocator --replicas=0");
     cluster.wait("-n kube-system wait --for=delete pods -l app.kubernetes.io/component=allocator");
-    let pod = cluster.pod("web", WORKER);
-    eventually("the address answers", PATIENCE, || {
-        cluster.try_kubectl(&format!(
-            "exec {pod} -- curl -sSf -m 2 http://{address}/hostname"
-        ))
+    // The router has no route for it, and so must find a node that answers its ARP request.
+    let response = eventually("the address answers from outside", PATIENCE, || {
+        cluster.lab.outside().get((address, 80).into(), "/hostname")
     });
+    assert!(response.body.starts_with("web-"), "{}", response.body);
     cluster.kubectl("delete service shop");
 }
 
