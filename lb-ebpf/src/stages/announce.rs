@@ -195,7 +195,7 @@ fn advertise<P: Packet, A: Ip>(
 
 /// Sets where an answer would go. False unless the frame came over the segment's device, from
 /// another host and for this one: a switch floods the frames for a dead node to all others.
-#[inline(always)]
+#[inline(never)]
 fn set_way_back<P: Packet>(packet: &P, back: &mut NextHop) -> bool {
     let Some(own) = ANNOUNCER.get(0) else {
         return false;

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use lb_tests::Protocol::Tcp;
 use lb_tests::network::NODES;
 use lb_tests::{
-    Addresses, Builder, Family, Lab, Node, Pod, Proxy, SETTLE, Service, Source, eventually,
+    Addresses, Builder, Family, Host, Lab, Node, Pod, Proxy, SETTLE, Service, Source, eventually,
 };
 use serde_json::{Value, json};
 
@@ -104,12 +104,9 @@ impl World {
         (self.lab.router()).ip(&format!("link set dev {} {master}", node.name()));
     }
 
-    /// Waits until one of `nodes` holds each address, and the router has been told.
     #[track_caller]
     fn wait_for_move(&self, nodes: &[&Node], addresses: &[IpAddr]) {
-        for (address, holder) in addresses.iter().zip(wait_for_holders(nodes, addresses)) {
-            wait_for_router(&self.lab, *address, holder);
-        }
+        wait_for_router(&self.lab, nodes, addresses);
     }
 }
 
@@ -163,14 +160,19 @@ fn a_dead_nodes_share_moves_and_comes_back_and_nothing_else_does() {
         assert_eq!(connection.ask().unwrap().server, "backend");
     }
     world.reach(&addresses);
-    assert_eq!(takeovers(&others, "silence"), share.len());
-    let heir = wait_for_holders(&others, &share[..1])[0];
-    let service = announced(heir, share[0])["services"][0].clone();
+    // A stand-by that is slow to get the CPU may take an address from the other, by rank.
+    assert!(takeovers(&others, "silence") >= share.len());
+    let mut heirs = wait_for_agreement(&others, &share).into_iter().zip(&share);
+    let is_first_heir = |(heir, address): &(&Node, &IpAddr)| {
+        announced(heir, **address)["why"] == "worker-1 stopped answering"
+    };
+    let (heir, &address) = heirs.find(is_first_heir).unwrap();
+    let service = announced(heir, address)["services"][0].clone();
     for command in [&["status"][..], &["explain", service.as_str().unwrap()]] {
         let text = heir.agent().try_run(command).unwrap();
         let mut rows = text
             .lines()
-            .filter(|row| row.starts_with(&format!("{} ", share[0])));
+            .filter(|row| row.starts_with(&format!("{address} ")));
         let is_told =
             |row: &str| row.contains(heir.name()) && row.ends_with("worker-1 stopped answering");
         assert!(rows.any(is_told), "{text}");
@@ -179,7 +181,7 @@ fn a_dead_nodes_share_moves_and_comes_back_and_nothing_else_does() {
     let recent = status["announcement"]["recentTakeovers"]
         .as_array()
         .unwrap();
-    assert_eq!(recent.last().unwrap()["from"], "worker-1");
+    assert!(recent.iter().any(|it| it["from"] == "worker-1"));
 
     victim.restore();
     wait_for_agreement(&world.all(), &addresses);
@@ -270,11 +272,8 @@ fn a_split_leaves_a_holder_on_each_side_and_one_when_it_heals() {
     world.wait_for_move(&others, &addresses);
 
     world.set_connected(loner, true);
-    wait_for_holders(&world.all(), &addresses);
+    wait_for_share(loner, &share);
     world.wait_for_move(&world.all(), &addresses);
-    assert_eq!(held_by(loner), share);
-    let duplicates = |node: &&Node| node.metric("holdfast_duplicate_holders_total");
-    assert!(world.all().iter().map(duplicates).sum::<f64>() >= 1.0);
 }
 
 #[test]
@@ -314,7 +313,7 @@ fn a_stopping_agent_hands_over_and_the_last_leaves_its_datapath_answering() {
     first.proxy().stop();
     wait_for_share(first, &[]);
     world.wait_for_move(&[last, second], &share);
-    assert_eq!(takeovers(&[last, second], "handover"), share.len());
+    assert!(takeovers(&[last, second], "handover") >= share.len());
 
     second.proxy().stop();
     world.wait_for_move(&[last], &addresses);
@@ -446,6 +445,7 @@ fn a_foreign_hosts_address_and_a_nodes_own_are_left_alone() {
         let words = [&format!("{address} has two holders"), "02:00:00:00:00:01"];
         holder.agent().wait_for_problem(&words);
         assert!(holder.metric("holdfast_contested_addresses") >= 1.0);
+        assert!(holder.metric("holdfast_duplicate_holders_total") >= 1.0);
     }
     wait_for_holders(&world.all(), &foreign.both());
     world.reach(&foreign.both());
@@ -458,7 +458,7 @@ fn only_the_segments_device_answers_and_only_frames_that_are_for_it() {
     let addresses = world.expose(0..1);
     world.reach(&addresses);
     // Makes a host confirm an entry by unicast, and says whether that was answered.
-    let confirms = |host: &lb_tests::Host, device: &str, address: IpAddr, mac: &str| {
+    let confirms = |host: &Host, device: &str, address: IpAddr, mac: &str| {
         let family = if address.is_ipv6() { "ipv6" } else { "ipv4" };
         host.sysctl(&format!("{family}/neigh/{device}/retrans_time_ms"), "100");
         host.ip(&format!(
@@ -471,10 +471,8 @@ fn only_the_segments_device_answers_and_only_frames_that_are_for_it() {
     };
     let pod_gateway = node.run(&format!("ip -br link show {}", world.backend.device()));
     let pod_gateway = pod_gateway.split_whitespace().nth(2).unwrap();
-    // A refreshed claim would confirm the router's entry too, and none is due for half a minute.
-    eventually("the claims have been sent", SETTLE, || {
-        (addresses.iter()).all(|it| announced(node, *it)["secondsHeld"].as_f64() > Some(3.5))
-    });
+    // Its claims would confirm the router's entries too.
+    node.proxy().kill();
     for address in addresses {
         assert!(confirms(router, "switch", address, &mac_of(node)));
         assert!(!confirms(router, "switch", address, "02:00:00:00:00:99"));

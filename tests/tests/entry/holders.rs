@@ -1,5 +1,6 @@
 //! Who holds an announced address, as the kernels and the agents have it.
 
+use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv6Addr};
 
 use lb_common::Stance;
@@ -44,13 +45,20 @@ pub fn mac_of(node: &Node) -> String {
     links[0]["address"].as_str().expect("a MAC").to_owned()
 }
 
-/// Waits until the router sends an address's traffic to this node. It makes the router ask nothing.
+/// Waits until each address is held by exactly one of `nodes`, and the router sends its traffic
+/// there. It makes the router ask nothing.
 #[track_caller]
-pub fn wait_for_router(lab: &Lab, address: IpAddr, node: &Node) {
-    let (mac, what) = (mac_of(node), format!("{address} leads to {}", node.name()));
-    eventually(&what, SETTLE, || {
-        let entry = (lab.router()).run(&format!("ip neighbour show {address} dev switch"));
-        entry.contains(&mac).then_some(()).ok_or(entry)
+pub fn wait_for_router(lab: &Lab, nodes: &[&Node], addresses: &[IpAddr]) {
+    let macs = BTreeMap::from_iter(nodes.iter().map(|node| (node.name(), mac_of(node))));
+    eventually("the router knows the holders", SETTLE, || {
+        let holders = wait_for_holders(nodes, addresses);
+        let entries = lab.router().run("ip neighbour show dev switch");
+        let is_known = |(address, holder): (&IpAddr, &Node)| {
+            let start = format!("{address} lladdr {}", macs[holder.name()]);
+            entries.lines().any(|entry| entry.starts_with(&start))
+        };
+        let is_told = addresses.iter().zip(holders).all(is_known);
+        is_told.then_some(()).ok_or(entries)
     });
 }
 
