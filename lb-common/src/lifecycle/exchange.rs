@@ -39,11 +39,12 @@ impl FlowState {
     }
 
     /// The same for a node that sees no replies. It learns of the backend's data when the client
-    /// acknowledges that, and cannot tell it from a FIN.
+    /// acknowledges that. A FIN looks like one byte, and is taken for one unless the client has closed.
     #[inline(always)]
     pub fn exchange_without_replies(&self, event: &Event) -> Exchange {
         let received = event.acknowledgement.wrapping_sub(self.client.acknowledged);
-        if !event.is_reply && event.has(ACK) && received.cast_signed() > 0 {
+        let fin = i32::from(self.status.has(Status::CLIENT_FIN));
+        if !event.is_reply && event.has(ACK) && received.cast_signed() > fin {
             Exchange::Served
         } else {
             self.exchange(event)

@@ -43,6 +43,7 @@ fn the_json_keeps_its_fields() {
         "masquerade": "never", "affinitySeconds": 10_800, "sourceRanges": ["198.51.100.0/24"],
         "backends": ["10.244.1.5:8080"], "action": "forward", "failOpen": false,
         "inside": {"backends": ["10.244.2.6:9090"], "action": "forward", "failOpen": false},
+        "directReturn": false,
     });
     assert_eq!(balancer, Some(&expected));
     assert_eq!(plan["unsupported"], json!([]));

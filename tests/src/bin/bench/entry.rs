@@ -56,7 +56,7 @@ pub fn run(options: &Options) -> Vec<Figure> {
                 Measure::BrokenByFlips => ("route flips", "broken", 0.0, None),
                 Measure::OneHolder => ("split heals: one holder", "s", 2.0, Some(0.5)),
             };
-            let picks: [(_, fn(Vec<f64>) -> f64); 2] = [("median", median), ("worst", worst)];
+            let picks = [("median", median as fn(Vec<f64>) -> f64), ("worst", worst)];
             for (which, pick) in picks {
                 let figure = |peer: &str| Figure {
                     aim: aim.map(AtMost),
