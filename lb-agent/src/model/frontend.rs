@@ -19,7 +19,7 @@ pub struct Frontend {
     /// Where this node and its pods go instead, under an external `Local` policy.
     pub inside: Option<Pool>,
     /// With direct return: this node's backends, for the flows that other nodes hand to it.
-    pub own: Option<Pool>,
+    pub own: Option<Box<Pool>>,
 }
 
 impl Frontend {
@@ -27,7 +27,7 @@ impl Frontend {
         [&self.pool]
             .into_iter()
             .chain(&self.inside)
-            .chain(&self.own)
+            .chain(self.own.as_deref())
     }
 
     #[must_use]
@@ -42,7 +42,7 @@ impl Frontend {
             for pool in [&mut self.pool]
                 .into_iter()
                 .chain(&mut self.inside)
-                .chain(&mut self.own)
+                .chain(self.own.as_deref_mut())
             {
                 pool.suspended.clear();
             }

@@ -71,7 +71,7 @@ pub fn route(
                 Frontend {
                     pool: subtract(&frontend.pool),
                     inside: frontend.inside.as_ref().map(subtract),
-                    own: frontend.own.as_ref().map(subtract),
+                    own: frontend.own.as_deref().map(subtract).map(Box::new),
                     ..frontend.clone()
                 }
                 .without_needless_members()

@@ -57,10 +57,10 @@ impl DirectReturn {
                 own_pool(frontend, service, slices, node, health)
             };
             // The entry node tries another when it hears nothing.
-            frontend.own = Some(Pool {
+            frontend.own = Some(Box::new(Pool {
                 drop_when_empty: true,
                 ..own
-            });
+            }));
             frontend.drop_needless_members();
         }
     }

@@ -119,7 +119,8 @@ impl Entry {
                 ranges,
                 ..pooled(&frontend.pool, value)
             },
-            [&frontend.inside, &frontend.own].map(|pool| Some(pooled(pool.as_ref()?, shared))),
+            [frontend.inside.as_ref(), frontend.own.as_deref()]
+                .map(|pool| Some(pooled(pool?, shared))),
         )
     }
 
@@ -155,7 +156,7 @@ impl Entry {
             resets_off: value.spare != 0,
             pool: self.to_pool(),
             inside: inside.filter(|_| value.has_inside != 0).map(Self::to_pool),
-            own: own.map(Self::to_pool),
+            own: own.map(|own| own.to_pool().into()),
         }
     }
 
