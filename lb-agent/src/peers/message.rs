@@ -1,5 +1,5 @@
 //! The datagrams between agents: a version, a [`Message`] in postcard's encoding, and an
-//! HMAC-SHA256 over both and the sender's address.
+//! HMAC-SHA256 over both and the addresses of the sender and of the receiver.
 
 use std::{fs, net::IpAddr, path::Path};
 
@@ -119,11 +119,18 @@ pub fn claim(backend: L4Address) -> ([u8; 16], u16) {
 #[strum(serialize_all = "snake_case")]
 pub enum Rejection {
     Malformed,
-    /// It was made with another key, or sent from another address.
+    /// It was made with another key, or for other addresses.
     Unsigned,
     Replayed,
     /// There is no key, and its address is not known as that of the Node it names.
     UnknownNode,
+}
+
+/// Who sends a datagram, and to whom. `None` is everybody.
+#[derive(Clone, Copy)]
+pub struct Ends {
+    pub from: IpAddr,
+    pub to: Option<IpAddr>,
 }
 
 pub struct Key {
@@ -153,31 +160,32 @@ impl Key {
         Self { hmac, is_secret }
     }
 
-    pub fn seal(&self, message: &Message, from: IpAddr) -> Vec<u8> {
+    pub fn seal(&self, message: &Message, ends: Ends) -> Vec<u8> {
         let payload = postcard::to_extend(message, vec![VERSION]);
-        self.sign(payload.expect("a message can be encoded"), from)
+        self.sign(payload.expect("a message can be encoded"), ends)
     }
 
-    fn sign(&self, mut payload: Vec<u8>, from: IpAddr) -> Vec<u8> {
-        let tag = hmac::sign(&self.hmac, &signed_bytes(&payload, from));
+    fn sign(&self, mut payload: Vec<u8>, ends: Ends) -> Vec<u8> {
+        let tag = hmac::sign(&self.hmac, &signed_bytes(&payload, ends));
         payload.extend(tag.as_ref());
         payload
     }
 
     /// Nothing is parsed before its signature has been checked.
-    pub fn open(&self, datagram: &[u8], from: IpAddr) -> Result<Message, Rejection> {
+    pub fn open(&self, datagram: &[u8], ends: Ends) -> Result<Message, Rejection> {
         let Some((payload @ [VERSION, encoded @ ..], tag)) = datagram.split_last_chunk::<TAG>()
         else {
             return Err(Rejection::Malformed);
         };
-        hmac::verify(&self.hmac, &signed_bytes(payload, from), tag).or(Err(Rejection::Unsigned))?;
+        hmac::verify(&self.hmac, &signed_bytes(payload, ends), tag).or(Err(Rejection::Unsigned))?;
         let message = postcard::from_bytes(encoded).ok().filter(is_sound);
         message.ok_or(Rejection::Malformed)
     }
 }
 
-fn signed_bytes(payload: &[u8], from: IpAddr) -> Vec<u8> {
-    [&Address::from(from).octets, payload].concat()
+fn signed_bytes(payload: &[u8], ends: Ends) -> Vec<u8> {
+    let to = ends.to.map_or([0xff; 16], |to| Address::from(to).octets);
+    [&Address::from(ends.from).octets, &to, payload].concat()
 }
 
 /// The name goes into logs and into a request to the apiserver.
@@ -202,7 +210,10 @@ mod tests {
     use super::*;
     use crate::model::fixtures::seeded;
 
-    const FROM: IpAddr = IpAddr::V4(std::net::Ipv4Addr::new(192, 0, 2, 1));
+    const ENDS: Ends = Ends {
+        from: IpAddr::V4(std::net::Ipv4Addr::new(192, 0, 2, 1)),
+        to: None,
+    };
 
     fn key() -> Key {
         Key::new(b"sixteen bytes ok", true)
@@ -249,15 +260,26 @@ mod tests {
     }
 
     #[test]
-    fn a_message_fits_a_datagram_and_opens_only_with_its_key_and_from_its_address() {
+    fn a_message_fits_a_datagram_and_opens_only_with_its_key_and_between_its_addresses() {
         for message in messages() {
-            let datagram = key().seal(&message, FROM);
+            let datagram = key().seal(&message, ENDS);
             assert!(datagram.len() <= MAX_DATAGRAM, "{}", datagram.len());
-            assert_eq!(key().open(&datagram, FROM), Ok(message));
-            let elsewhere = [192, 0, 2, 2].into();
-            assert_eq!(key().open(&datagram, elsewhere), Err(Rejection::Unsigned));
+            assert_eq!(key().open(&datagram, ENDS), Ok(message));
+            let other = [192, 0, 2, 2].into();
+            for ends in [
+                Ends {
+                    from: other,
+                    ..ENDS
+                },
+                Ends {
+                    to: Some(other),
+                    ..ENDS
+                },
+            ] {
+                assert_eq!(key().open(&datagram, ends), Err(Rejection::Unsigned));
+            }
             let public = Key::read(None).unwrap();
-            assert_eq!(public.open(&datagram, FROM), Err(Rejection::Unsigned));
+            assert_eq!(public.open(&datagram, ENDS), Err(Rejection::Unsigned));
         }
     }
 
@@ -268,7 +290,7 @@ mod tests {
                 sender: name.into(),
                 ..messages().remove(0)
             };
-            let opened = key().open(&key().seal(&message, FROM), FROM);
+            let opened = key().open(&key().seal(&message, ENDS), ENDS);
             assert_eq!(opened, Err(Rejection::Malformed), "{name:?}");
         }
     }
@@ -288,7 +310,7 @@ mod tests {
             if has_short_name {
                 message.sender = "n".into();
             }
-            let whole = key().seal(&message, FROM);
+            let whole = key().seal(&message, ENDS);
             let mut payload = whole[..whole.len() - TAG].to_vec();
             for (place, byte) in edits {
                 *place.get_mut(&mut payload) = byte;
@@ -296,10 +318,10 @@ mod tests {
             payload.truncate(cut.map_or(usize::MAX, |cut| cut.index(payload.len())));
 
             let damaged = [&payload, &whole[whole.len() - TAG..]].concat();
-            prop_assert_eq!(key().open(&damaged, FROM).is_ok(), damaged == whole);
-            if let Ok(opened) = key().open(&key().sign(payload, FROM), FROM) {
+            prop_assert_eq!(key().open(&damaged, ENDS).is_ok(), damaged == whole);
+            if let Ok(opened) = key().open(&key().sign(payload, ENDS), ENDS) {
                 prop_assert!(!opened.sender.contains(['/', '\n', '\0']));
-                prop_assert!(key().seal(&opened, FROM).len() <= MAX_DATAGRAM);
+                prop_assert!(key().seal(&opened, ENDS).len() <= MAX_DATAGRAM);
             }
         }
     }

@@ -166,7 +166,10 @@ impl Roster {
         let Some(peer) = self.peers.get_mut(name) else {
             return Ok(None);
         };
-        peer.on_message(now);
+        // One that was overtaken may have been held back until now.
+        if is_newest {
+            peer.on_message(now);
+        }
         let is_hello = matches!(message.body, Body::Hello { .. });
         match message.body {
             Body::Ask { .. } | Body::Answer { .. } => return Ok(Some(message)),

@@ -9,7 +9,7 @@ use std::{
 use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpStream, UdpSocket};
 
-use super::Link;
+use super::{Link, message::Ends};
 
 const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
 
@@ -17,6 +17,7 @@ pub struct Sockets {
     /// On the node's address. Everything is sent from it.
     own: UdpSocket,
     hellos: UdpSocket,
+    address: IpAddr,
     everybody: SocketAddr,
 }
 
@@ -37,6 +38,7 @@ impl Sockets {
         Ok(Self {
             own: bind((link.address, port).into())?,
             hellos: bind(everybody)?,
+            address: link.address,
             everybody,
         })
     }
@@ -47,15 +49,25 @@ impl Sockets {
         let _ = socket2::SockRef::from(&self.own).send_to(datagram, &to.into());
     }
 
-    pub async fn receive(&self, buffer: &mut [u8]) -> io::Result<(usize, IpAddr)> {
+    pub async fn receive(&self, buffer: &mut [u8]) -> io::Result<(usize, Ends)> {
         loop {
-            let socket = tokio::select! {
-                ready = self.own.readable() => ready.map(|()| &self.own)?,
-                ready = self.hellos.readable() => ready.map(|()| &self.hellos)?,
+            let (socket, to) = tokio::select! {
+                ready = self.own.readable() => ready.map(|()| (&self.own, Some(self.address)))?,
+                ready = self.hellos.readable() => ready.map(|()| (&self.hellos, None))?,
             };
             match socket.try_recv_from(buffer) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                result => return result.map(|(length, from)| (length, from.ip())),
+                result => {
+                    return result.map(|(length, from)| {
+                        (
+                            length,
+                            Ends {
+                                from: from.ip(),
+                                to,
+                            },
+                        )
+                    });
+                }
             }
         }
     }

@@ -17,7 +17,7 @@ use tokio::{
 
 use super::{
     Link, Mac, Member, Nodes, Presence, Report, Segment,
-    message::{self, Body, Key, MAX_DATAGRAM, Message},
+    message::{self, Body, Ends, Key, MAX_DATAGRAM, Message},
     peer::{Census, PROBE_GAP},
     report::Outcome,
     roster::{self, Roster},
@@ -129,8 +129,8 @@ impl Task {
                     session.search.start(&found, |inquiry| self.is_settled(inquiry), clock.now());
                 }
                 received = session.sockets.receive(&mut buffer) => {
-                    let (length, from) = received.context("cannot receive from the other nodes")?;
-                    if !self.on_datagram(&mut session, &buffer[..length], from, clock.now()) {
+                    let (length, ends) = received.context("cannot receive from the other nodes")?;
+                    if !self.on_datagram(&mut session, &buffer[..length], ends, clock.now()) {
                         // Timers fire only when the task yields, which a flood must not prevent.
                         tokio::task::coop::consume_budget().await;
                         continue;
@@ -204,8 +204,8 @@ impl Task {
     }
 
     /// False if it was rejected, and has left nothing to do.
-    fn on_datagram(&self, session: &mut Session, bytes: &[u8], from: IpAddr, now: Moment) -> bool {
-        let opened = self.key.open(bytes, from);
+    fn on_datagram(&self, session: &mut Session, bytes: &[u8], ends: Ends, now: Moment) -> bool {
+        let (opened, from) = (self.key.open(bytes, ends), ends.from);
         let is_signed = opened.is_ok();
         let message = match opened.and_then(|it| session.roster.on_message(it, from, now)) {
             Ok(Some(message)) => message,
@@ -248,7 +248,8 @@ impl Task {
             sequence: session.sequence,
             body,
         };
-        (session.sockets).send(&self.key.seal(&message, session.link.address), to);
+        let from = session.link.address;
+        (session.sockets).send(&self.key.seal(&message, Ends { from, to }), to);
     }
 
     fn carry_out(&self, session: &mut Session) -> Result<()> {

@@ -98,15 +98,19 @@ fn forged_replayed_and_malformed_messages_change_nothing() {
     });
     let hello = &buffer[..length];
     let impostor = owner.socket(Domain::IPV4, Type::DGRAM, None).unwrap();
-    let (before, target) = (peers(entry), entry.port(Family::V4, PEER_PORT));
+    impostor.bind_device(Some(b"eth0")).unwrap();
+    impostor.set_broadcast(true).unwrap();
+    let (before, everybody) = (peers(entry), SocketAddr::from(([255; 4], PEER_PORT)));
     let mut rng = fastrand::Rng::with_seed(10_256);
     for _ in 0..30 {
         let mut damaged = hello.to_vec();
         damaged[rng.usize(..length)] ^= rng.u8(1..);
         for datagram in [hello, &damaged, &hello[..rng.usize(..32)]] {
-            impostor.send_to(datagram, &target.into()).unwrap();
+            impostor.send_to(datagram, &everybody.into()).unwrap();
         }
-        listener.send_to(hello, target).unwrap();
+        listener
+            .send_to(hello, entry.port(Family::V4, PEER_PORT))
+            .unwrap();
     }
     eventually("all are rejected", SETTLE, || {
         ["replayed", "unsigned", "malformed"].map(|reason| rejected(entry, reason) >= 30.0)
