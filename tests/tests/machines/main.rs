@@ -6,6 +6,7 @@ mod arm64;
 #[path = "../compat/call.rs"]
 mod call;
 mod conntrack;
+mod entry;
 mod firewalld;
 mod ipvs;
 mod package;
@@ -57,6 +58,7 @@ fn devices() {
             tunnels::SCENES,
             plugins::SCENES,
             uplinks::SCENES,
+            entry::SCENES,
             firewalld::SCENES,
         ]
         .concat(),
