@@ -100,6 +100,8 @@ sizes:
 
 # error, warn, info or debug.
 logLevel: info
+# text or json.
+logFormat: text
 
 # Further variables for the agent. Every flag of `lb-agent run` has a HOLDFAST_* variable.
 extraEnv: []

@@ -4,6 +4,7 @@
 //! fed by probes and by the datapath. [`reconciler`] joins them and makes every decision, and
 //! [`agent`] is the shell of I/O around it.
 
+mod aftermath;
 mod agent;
 mod allocation;
 mod announce;

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     announce::Reason,
-    datapath::{InterfaceStatus, NodeSockets},
+    datapath::{Fill, FlowInfo, InterfaceStatus, NodeSockets},
     health::Mode,
     model::{self, FrontendKind, Masquerade, Name, NodeName, Protocol, SocketAddress},
     peers::Presence,
@@ -51,6 +51,9 @@ views! {
         pub inside: Option<Pool>,
         #[serde(default)]
         pub direct_return: bool,
+        /// Only in a plan: its address is still to be allocated, and is given as the unspecified one.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        pub pending: bool,
     }
 
     pub struct Pool {
@@ -122,6 +125,9 @@ views! {
         pub version: String,
         pub node: NodeName,
         pub ready: bool,
+        /// No agent runs, and this comes from the pinned maps and the snapshot.
+        #[serde(default)]
+        pub agent_stopped: bool,
         pub problems: Vec<String>,
         pub health_mode: Mode,
         pub source: Source,
@@ -289,8 +295,35 @@ impl Frontend {
             affinity_seconds: frontend.affinity.map(|affinity| affinity.seconds),
             source_ranges: frontend.sources.map(|sources| sources.ranges),
             direct_return: frontend.own.is_some(),
+            pending: false,
             pool: frontend.pool.into(),
             inside: frontend.inside.map(Into::into),
+        }
+    }
+}
+
+impl Flow {
+    pub fn new(service: Option<&Name>, flow: &FlowInfo) -> Self {
+        Self {
+            service: service.cloned(),
+            protocol: flow.original_destination.protocol,
+            client: flow.client,
+            frontend: flow.original_destination.socket_addr(),
+            backend: flow.backend.socket_addr(),
+            state: flow.phase.to_owned(),
+            path: flow.path.to_owned(),
+            retries: flow.retries,
+            idle_seconds: flow.idle.as_secs_f64(),
+        }
+    }
+}
+
+impl From<&Fill> for MapFill {
+    fn from(fill: &Fill) -> Self {
+        Self {
+            name: fill.map.to_owned(),
+            entries: fill.entries,
+            capacity: fill.capacity,
         }
     }
 }

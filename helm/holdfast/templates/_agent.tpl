@@ -15,6 +15,7 @@ HOLDFAST_XDP: {{ .Values.xdp.mode | quote }}
 HOLDFAST_XDP_INTERFACE: {{ join "," .Values.xdp.interfaces | quote }}
 HOLDFAST_HEALTH: {{ .Values.health.mode | quote }}
 HOLDFAST_LOG_LEVEL: {{ .Values.logLevel | quote }}
+HOLDFAST_LOG_FORMAT: {{ ternary "json" "" (eq (.Values.logFormat | default "") "json") | quote }}
 HOLDFAST_HEALTHZ_BIND_ADDRESS: {{ include "holdfast.address" (list (include "holdfast.healthzAddress" .) .Values.healthz.port) | quote }}
 HOLDFAST_METRICS_BIND_ADDRESS: {{ include "holdfast.address" (list (include "holdfast.metricsAddress" .) .Values.metrics.port) | quote }}
 HOLDFAST_BPFFS: {{ include "holdfast.bpffs" . }}/holdfast

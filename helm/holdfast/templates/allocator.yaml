@@ -108,6 +108,8 @@ spec:
               value: {{ printf "%s/%s" .Release.Namespace $name | quote }}
             - name: HOLDFAST_LOG_LEVEL
               value: {{ .Values.logLevel | quote }}
+            - name: HOLDFAST_LOG_FORMAT
+              value: {{ .Values.logFormat | default "text" | quote }}
             {{- with .Values.loadBalancer.class }}
             - name: HOLDFAST_LOAD_BALANCER_CLASS
               value: {{ quote . }}

@@ -82,6 +82,7 @@ responder.send(&explanation);
             version: env!("CARGO_PKG_VERSION").to_owned(),
             node: reconciler.node().name.clone(),
             ready: not_ready.is_none(),
+            agent_stopped: false,
             problems: (not_ready.iter().map(ToString::to_string))
                 .chain(self.problems().map(|problem| problem.to_string()))
                 .collect(),
@@ -110,11 +111,7 @@ responder.send(&explanation);
                 .fill()
                 .iter()
                 .chain(&self.datapath.flow_fill()))
-            .map(|fill| view::MapFill {
-                name: fill.map.to_owned(),
-                entries: fill.entries,
-                capacity: fill.capacity,
-            })
+            .map(view::MapFill::from)
             .collect(),
             unsupported: [],
             conflicts: self.reconciler.router().conflicts().collect(),
@@ -135,17 +132,7 @@ responder.send(&explanation);
                     .get(&flow.original_destination)
                     .or_else(|| owners.get(&flow.original_destination.as_node_port()));
                 if filter.admits(service, Some(flow.client.ip()), Some(flow.backend.address)) {
-                    responder.send_blocking(&view::Flow {
-                        service: service.cloned(),
-                        protocol: flow.original_destination.protocol,
-                        client: flow.client,
-                        frontend: flow.original_destination.socket_addr(),
-                        backend: flow.backend.socket_addr(),
-                        state: flow.phase.to_owned(),
-                        path: flow.path.to_owned(),
-                        retries: flow.retries,
-                        idle_seconds: flow.idle.as_secs_f64(),
-                    });
+                    responder.send_blocking(&view::Flow::new(service, &flow));
                 }
             });
             if let Err(error) = listed {

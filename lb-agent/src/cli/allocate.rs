@@ -3,12 +3,8 @@ use std::{env, net::SocketAddr, path::PathBuf};
 use anyhow::{Context, Result};
 use clap::Args;
 use hyper::Uri;
-use tracing::level_filters::LevelFilter;
 
-use super::{
-    pause::until_signalled,
-    run::{server_url, start_logging},
-};
+use super::{pause::until_signalled, run::server_url};
 use crate::{
     allocation::{self, Policy},
     model::{AddressRange, Name},
@@ -43,19 +39,13 @@ pub struct Allocate {
     #[arg(long, env = "HOLDFAST_API_SERVER", value_name = "URL", value_delimiter = ',', num_args = 1.., value_parser = server_url)]
     api_server: Vec<Uri>,
 
-    /// error, warn, info or debug
-    #[arg(
-        long,
-        env = "HOLDFAST_LOG_LEVEL",
-        value_name = "LEVEL",
-        default_value = "info"
-    )]
-    log_level: LevelFilter,
+    #[command(flatten)]
+    logging: super::logging::Logging,
 }
 
 impl Allocate {
     pub async fn execute(mut self) -> Result<()> {
-        start_logging(self.log_level);
+        self.logging.start();
         if self.kubeconfig.is_none() && self.api_server.is_empty() {
             let url = apiserver_of_pod();
             (self.api_server).push(url.context("outside a pod, pass --kubeconfig")?);

@@ -2,10 +2,10 @@ use anyhow::Result;
 use clap::Args;
 
 use super::{
-    client::Client,
-    output::{age, list, or_dash},
+    client::Node,
+    output::{Output, age, list, or_dash},
 };
-use crate::{serve::admin::Request, view::Backend};
+use crate::view::Backend;
 
 /// List every backend with its health
 #[derive(Args)]
@@ -14,13 +14,15 @@ use crate::{serve::admin::Request, view::Backend};
 )]
 pub struct Backends {
     #[command(flatten)]
-    client: Client,
+    output: Output,
+    #[command(flatten)]
+    node: Node,
 }
 
 impl Backends {
     pub fn execute(self) -> Result<()> {
-        let backends: Vec<Backend> = self.client.ask(&Request::Backends)?;
-        self.client.output.print(&backends, |backends, table| {
+        let backends = self.node.backends()?;
+        self.output.print(&backends, |backends, table| {
             table.heading(&["BACKEND", "NODE", "STATE", "REASON", "FOR", "SERVICES"]);
             for Backend {
                 address,

@@ -1,7 +1,7 @@
-//! Asking the running agent, through its admin socket.
+//! Asking the running agent through its admin socket, or else reading what it has left.
 
 use std::{
-    io::{BufRead, BufReader, ErrorKind, Write},
+    io::{self, BufRead, BufReader, ErrorKind, Write},
     net::IpAddr,
     os::unix::net::UnixStream,
     time::Duration,
@@ -13,8 +13,11 @@ use serde::de::DeserializeOwned;
 
 use super::{StateDir, output::Output, service_name};
 use crate::{
+    aftermath::{Aftermath, NOTICE},
+    datapath::PinOptions,
     model::Name,
     serve::admin::{self, Filter, Line, Request},
+    view,
 };
 
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -56,15 +59,82 @@ impl From<FilterFlags> for Filter {
     }
 }
 
+/// For the questions that have an answer even if no agent runs.
+#[derive(Args)]
+pub struct Node {
+    #[command(flatten)]
+    pub state: StateDir,
+    #[command(flatten)]
+    pub pins: PinOptions,
+}
+
+impl Node {
+    pub fn status(&self) -> Result<view::Status> {
+        match self.aftermath() {
+            Some(aftermath) => aftermath.status(),
+            None => self.state.ask(&Request::Status),
+        }
+    }
+
+    pub fn frontends(&self) -> Result<Vec<view::Frontend>> {
+        match self.noted_aftermath() {
+            Some(aftermath) => Ok(aftermath.frontends()),
+            None => self.state.ask(&Request::Services),
+        }
+    }
+
+    pub fn backends(&self) -> Result<Vec<view::Backend>> {
+        match self.noted_aftermath() {
+            Some(aftermath) => Ok(aftermath.backends()),
+            None => self.state.ask(&Request::Backends),
+        }
+    }
+
+    pub fn flows(&self, filter: Filter) -> Result<Vec<view::Flow>> {
+        match self.noted_aftermath() {
+            Some(aftermath) => aftermath.flows(&filter),
+            None => self.state.stream(&Request::Flows(filter))?.collect(),
+        }
+    }
+
+    /// For an answer that has no place to say so itself.
+    fn noted_aftermath(&self) -> Option<Aftermath> {
+        self.aftermath().inspect(|_| eprintln!("warning: {NOTICE}"))
+    }
+
+    /// `None` if an agent listens. So it is if there are no pins either, which asking then reports.
+    fn aftermath(&self) -> Option<Aftermath> {
+        let error = self.state.open_socket().err()?;
+        let is_gone = matches!(
+            error.kind(),
+            ErrorKind::NotFound | ErrorKind::ConnectionRefused
+        );
+        is_gone.then(|| Aftermath::read(&self.pins.bpffs, &self.state.state_dir).ok())?
+    }
+}
+
 impl Client {
     pub fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
+        self.state.ask(request)
+    }
+
+    pub fn stream<T: DeserializeOwned>(
+        &self,
+        request: &Request,
+    ) -> Result<impl Iterator<Item = Result<T>> + use<T>> {
+        self.state.stream(request)
+    }
+}
+
+impl StateDir {
+    fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
         self.stream(request)?
             .next()
             .context("the agent gave no answer")?
     }
 
     /// The items of an answer, as they come.
-    pub fn stream<T: DeserializeOwned>(
+    fn stream<T: DeserializeOwned>(
         &self,
         request: &Request,
     ) -> Result<impl Iterator<Item = Result<T>> + use<T>> {
@@ -90,20 +160,22 @@ impl Client {
         Ok(std::iter::from_fn(move || next().transpose()))
     }
 
+    fn open_socket(&self) -> io::Result<UnixStream> {
+        admin::socket_path(&self.state_dir).and_then(|(path, _folder)| UnixStream::connect(path))
+    }
+
     fn connect(&self) -> Result<UnixStream> {
-        let folder = &self.state.state_dir;
-        admin::socket_path(folder)
-            .and_then(|(path, _folder)| UnixStream::connect(path))
-            .map_err(|error| {
-                let cure = if error.kind() == ErrorKind::PermissionDenied {
-                    "run this as root"
-                } else {
-                    "start it, or check --state-dir"
-                };
-                anyhow!(
-                    "no agent answers on {}: {error}; {cure}",
-                    folder.join(admin::SOCKET).display()
-                )
-            })
+        let folder = &self.state_dir;
+        self.open_socket().map_err(|error| {
+            let cure = if error.kind() == ErrorKind::PermissionDenied {
+                "run this as root"
+            } else {
+                "start it, or check --state-dir"
+            };
+            anyhow!(
+                "no agent answers on {}: {error}; {cure}",
+                folder.join(admin::SOCKET).display()
+            )
+        })
     }
 }

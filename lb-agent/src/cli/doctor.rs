@@ -1,4 +1,7 @@
-use std::{net::SocketAddr, path::PathBuf};
+use std::{
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    path::PathBuf,
+};
 
 use anyhow::{Result, ensure};
 use clap::Args;
@@ -8,6 +11,8 @@ use super::{
     output::{self, Output},
 };
 use crate::{datapath::PinOptions, doctor, view::Severity};
+
+pub(super) const KUBE_PROXY: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 10_249);
 
 /// Check that this node is fit for Holdfast, and say how to mend it
 ///
@@ -26,7 +31,7 @@ pub struct Doctor {
     #[command(flatten)]
     state: StateDir,
     /// Where a running kube-proxy serves its metrics
-    #[arg(long, value_name = "IP:PORT", default_value = "127.0.0.1:10249")]
+    #[arg(long, value_name = "IP:PORT", default_value_t = KUBE_PROXY)]
     kube_proxy: SocketAddr,
     /// Print only the chart's values that keep that kube-proxy's behaviour
     #[arg(long)]

@@ -2,10 +2,10 @@ use anyhow::Result;
 use clap::Args;
 
 use super::{
-    client::{Client, FilterFlags},
-    output::{age, or_dash},
+    client::{FilterFlags, Node},
+    output::{Output, age, or_dash},
 };
-use crate::{serve::admin::Request, view::Flow};
+use crate::view::Flow;
 
 /// List the flows from pods and from outside to Services
 #[derive(Args)]
@@ -16,17 +16,16 @@ pub struct Flows {
     #[command(flatten)]
     filter: FilterFlags,
     #[command(flatten)]
-    agent: Client,
+    output: Output,
+    #[command(flatten)]
+    node: Node,
 }
 
 impl Flows {
     pub fn execute(self) -> Result<()> {
-        let mut flows: Vec<Flow> = self
-            .agent
-            .stream(&Request::Flows(self.filter.into()))?
-            .collect::<Result<_>>()?;
+        let mut flows = self.node.flows(self.filter.into())?;
         flows.sort_by(|a, b| (&a.service, a.client).cmp(&(&b.service, b.client)));
-        self.agent.output.print(&flows, |flows, table| {
+        self.output.print(&flows, |flows, table| {
             table.heading(&[
                 "SERVICE", "PROTOCOL", "CLIENT", "FRONTEND", "BACKEND", "STATE", "PATH", "RETRIES",
                 "IDLE",

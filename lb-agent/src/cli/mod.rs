@@ -3,12 +3,14 @@
 mod allocate;
 mod announced;
 mod backends;
+mod bundle;
 mod cleanup;
 mod client;
 mod doctor;
 mod explain;
 mod flows;
 mod health;
+mod logging;
 mod output;
 mod pause;
 mod plan;
@@ -45,6 +47,7 @@ enum Command {
     Trace(trace::Trace),
     Health(health::Health),
     Doctor(doctor::Doctor),
+    Bundle(bundle::Bundle),
     Cleanup(cleanup::Cleanup),
     #[command(hide = true)]
     Pause(pause::Pause),
@@ -125,6 +128,7 @@ impl Command {
             Self::Trace(command) => command.execute(),
             Self::Health(command) => command.execute(),
             Self::Doctor(command) => block_on(command.execute()),
+            Self::Bundle(command) => block_on(command.execute()),
             Self::Cleanup(command) => block_on(command.execute()),
             Self::Pause(command) => block_on(command.execute()),
             Self::Completions { shell } => {

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     model::{Cluster, Node},
     routing::{NoEvictions, Router, Update},
-    source::files::Manifests,
+    source::files::{Manifests, is_placeholder},
     view,
 };
 
@@ -19,9 +19,10 @@ use crate::{
 #[derive(Args)]
 #[command(after_help = "Examples:
   lb-agent plan --from-file manifests/ --node-name worker-1
-  kubectl get services,endpointslices,nodes -A -o yaml | lb-agent plan --from-file /dev/stdin --node-name worker-1")]
+  helm template shop ./chart | lb-agent plan --from-file -
+  kubectl get services,endpointslices,nodes -A -o yaml | lb-agent plan --from-file - --node-name worker-1")]
 pub struct Plan {
-    /// Files or folders with Services, EndpointSlices and Nodes
+    /// Files or folders with Services, EndpointSlices and Nodes, or - for standard input
     #[arg(long, env = "HOLDFAST_FROM_FILE", value_name = "PATH", num_args = 1.., required = true)]
     from_file: Vec<PathBuf>,
     #[command(flatten)]
@@ -33,19 +34,26 @@ pub struct Plan {
 impl Plan {
     pub fn execute(self) -> Result<()> {
         let (mut cluster, mut router) = (Cluster::default(), Router::default());
-        for change in Manifests::open(&self.from_file, &mut |warning| {
-            eprintln!("warning: {warning}")
-        })?
-        .changes()?
-        {
+        let warn = |warning: &str| eprintln!("warning: {warning}");
+        let stdin = |path: PathBuf| {
+            if path == *"-" {
+                "/dev/stdin".into()
+            } else {
+                path
+            }
+        };
+        let paths = Vec::from_iter(self.from_file.into_iter().map(stdin));
+        let mut manifests = Manifests::preview(&paths, &mut { warn })?;
+        let changes = manifests.changes()?;
+        for change in changes {
             cluster.apply(change, &mut |service, _| router.touch(service));
         }
+        manifests
+            .unmatched_ports(&cluster)
+            .for_each(|warning| warn(&warning));
+        let is_named = self.node.node_name.is_some();
         let name = self.node.get()?;
-        if cluster.node(&name).is_none() && cluster.nodes().next().is_some() {
-            eprintln!(
-                "warning: the manifests have Nodes, but none named {name}; check --node-name"
-            );
-        }
+        check_node_name(&name, is_named, &cluster).inspect(|warning| warn(warning));
         let node = cluster
             .node(&name)
             .cloned()
@@ -71,12 +79,18 @@ impl Plan {
         let plan = view::Plan {
             frontends: router
                 .frontends(&cluster, &node, &NoEvictions)
-                .map(|(service, frontend)| view::Frontend::new(service, frontend))
+                .map(|(service, frontend)| hide_placeholder(view::Frontend::new(service, frontend)))
                 .collect(),
             health_checks: health_checks.into_values().collect(),
             unsupported: [],
             conflicts: router.conflicts().collect(),
         };
+        if plan.frontends.is_empty() {
+            warn(&format!(
+                "nothing to show, because {}",
+                why_empty(&manifests, &cluster)
+            ));
+        }
         self.output.print(&plan, |plan, table| {
             services::fill(&plan.frontends, table);
             if !plan.health_checks.is_empty() {
@@ -91,6 +105,41 @@ impl Plan {
                 ]);
             }
             table.notes("conflict", &plan.conflicts);
+            let pending = plan.frontends.iter().filter(|frontend| frontend.pending);
+            let mut lacking = Vec::from_iter(pending.map(|it| &it.service).filter(|it| cluster.slices(it).is_empty()));
+            lacking.dedup();
+            table.notes("note", lacking.iter().map(|service| {
+                format!("{service} has no endpoints in these manifests; a cluster makes them from its selector")
+            }));
         })
+    }
+}
+
+fn hide_placeholder(mut frontend: view::Frontend) -> view::Frontend {
+    frontend.pending = is_placeholder(&frontend.service, frontend.address.address);
+    if frontend.pending {
+        frontend.address = frontend.address.as_node_port();
+    }
+    frontend
+}
+
+/// `is_given` is false if the name is only this machine's.
+fn check_node_name(name: &str, is_given: bool, cluster: &Cluster) -> Option<String> {
+    if cluster.nodes().next().is_some() {
+        let warning = format!("the manifests have Nodes, but none named {name}; check --node-name");
+        return cluster.node(name).is_none().then_some(warning);
+    }
+    let mut endpoints = cluster.all_slices().flat_map(|slice| &*slice.endpoints);
+    let is_unknown = is_given && !endpoints.any(|endpoint| endpoint.node.as_deref() == Some(name));
+    is_unknown.then(|| format!("no Node and no endpoint names {name}; check --node-name"))
+}
+
+fn why_empty(manifests: &Manifests, cluster: &Cluster) -> &'static str {
+    if cluster.services().len() > 0 {
+        "no Service has a port and a usable address"
+    } else if manifests.has_unproxied_services() {
+        "each Service is headless, of type ExternalName, or labelled for another proxy"
+    } else {
+        "the manifests hold no usable Service"
     }
 }

@@ -6,10 +6,8 @@ use std::{
 use anyhow::Result;
 use clap::Args;
 use hyper::Uri;
-use tracing::level_filters::LevelFilter;
-use tracing_subscriber::{filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
 
-use super::{NodeName, StateDir};
+use super::{NodeName, StateDir, logging::Logging};
 use crate::{
     agent::{self, Config, Source},
     datapath,
@@ -56,14 +54,8 @@ pub struct Run {
     #[arg(long, env = "HOLDFAST_METRICS_BIND_ADDRESS", value_name = "IP[:PORT]", default_value = "127.0.0.1:10249", value_parser = bind_address::<METRICS_PORT>)]
     metrics_bind_address: SocketAddr,
 
-    /// error, warn, info or debug; debug includes the kernel programs' own log
-    #[arg(
-        long,
-        env = "HOLDFAST_LOG_LEVEL",
-        value_name = "LEVEL",
-        default_value = "info"
-    )]
-    log_level: LevelFilter,
+    #[command(flatten)]
+    logging: Logging,
 
     #[command(flatten, next_help_heading = "Datapath")]
     datapath: datapath::Options,
@@ -88,7 +80,7 @@ pub struct Run {
 impl Run {
     pub async fn execute(self) -> Result<()> {
         self.datapath.validate()?;
-        start_logging(self.log_level);
+        self.logging.start();
 
         let source = if self.from_file.is_empty() {
             Source::Apiserver(Credentials::new(self.kubeconfig, self.api_server).await?)
@@ -110,20 +102,6 @@ impl Run {
         })
         .await
     }
-}
-
-pub(super) fn start_logging(level: LevelFilter) {
-    // Libraries' errors come back to us, and are logged once, with their cure.
-    let targets = Targets::new()
-        .with_target("lb_agent", level)
-        .with_target("lb_ebpf", level);
-    let lines = tracing_subscriber::fmt::layer()
-        .with_writer(std::io::stderr)
-        .with_target(false);
-    tracing_subscriber::registry()
-        .with(lines)
-        .with(targets)
-        .init();
 }
 
 /// Without a scheme it is HTTPS.

@@ -2,12 +2,11 @@ use anyhow::Result;
 use clap::Args;
 
 use super::{
-    client::Client,
-    output::{Table, list},
+    client::Node,
+    output::{Output, Table, list},
 };
 use crate::{
     model::{FrontendKind, SocketAddress},
-    serve::admin::Request,
     view::{Action, Frontend, Pool},
 };
 
@@ -21,14 +20,15 @@ const SHOWN_BACKENDS: usize = 4;
 )]
 pub struct Services {
     #[command(flatten)]
-    client: Client,
+    output: Output,
+    #[command(flatten)]
+    node: Node,
 }
 
 impl Services {
     pub fn execute(self) -> Result<()> {
-        let frontends: Vec<Frontend> = self.client.ask(&Request::Services)?;
-        self.client
-            .output
+        let frontends = self.node.frontends()?;
+        self.output
             .print(&frontends, |frontends, table| fill(frontends, table))
     }
 }
@@ -58,10 +58,16 @@ pub fn fill(frontends: &[Frontend], table: &mut Table) {
             frontend.direct_return.then(|| "direct return".to_owned()),
         ];
         let notes = notes.into_iter().flatten().collect::<Vec<_>>().join("; ");
+        let SocketAddress { port, protocol, .. } = frontend.address;
+        let place = if frontend.pending {
+            format!("(pending):{port}/{protocol}")
+        } else {
+            address(&frontend.address)
+        };
         table.row(&[
             &frontend.service,
             &kind,
-            &address(&frontend.address),
+            &place,
             &backends(&frontend.pool),
             &notes,
         ]);

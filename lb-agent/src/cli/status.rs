@@ -3,10 +3,10 @@ use clap::Args;
 
 use super::{
     announced,
-    client::Client,
-    output::{Table, age, list},
+    client::Node,
+    output::{Output, Table, age, list},
 };
-use crate::{serve::admin::Request, view};
+use crate::view;
 
 /// Show whether the agent is ready, where it is attached and what is wrong
 #[derive(Args)]
@@ -16,13 +16,15 @@ pub struct Status {
     #[arg(long, env = "HOLDFAST_CHECK")]
     check: bool,
     #[command(flatten)]
-    client: Client,
+    output: Output,
+    #[command(flatten)]
+    node: Node,
 }
 
 impl Status {
     pub fn execute(self) -> Result<()> {
-        let status: view::Status = self.client.ask(&Request::Status)?;
-        self.client.output.print(&status, fill)?;
+        let status = self.node.status()?;
+        self.output.print(&status, fill)?;
         ensure!(
             status.ready || !self.check,
             "the agent is not ready: {}",
@@ -53,10 +55,12 @@ fn fill(status: &view::Status, table: &mut Table) {
     table.row(&[&"Node:", &status.node]);
     table.row(&[&"Version:", &status.version]);
     table.row(&[&"Ready:", &if status.ready { "yes" } else { "no" }]);
-    table.row(&[
-        &"Source:",
-        &format!("{} ({contact}{saved})", source.location),
-    ]);
+    let state = if status.agent_stopped {
+        "the agent is not running".to_owned()
+    } else {
+        contact + saved
+    };
+    table.row(&[&"Source:", &format!("{} ({state})", source.location)]);
     table.row(&[&"Services:", &status.services]);
     table.row(&[
         &"Backends:",
@@ -68,17 +72,19 @@ fn fill(status: &view::Status, table: &mut Table) {
     ]);
     table.row(&[&"Health:", &status.health_mode.name()]);
     table.row(&[&"NodePorts on:", &list(&status.node_port_addresses)]);
-    let sockets = &status.node_sockets;
-    let reason = sockets.reason.as_ref().map(|reason| format!(" ({reason})"));
-    table.row(&[
-        &"Node's sockets:",
-        &format!(
-            "{} ClusterIPs per packet, {} by socket hooks{}",
-            sockets.per_packet,
-            sockets.by_hooks,
-            reason.unwrap_or_default()
-        ),
-    ]);
+    if !status.agent_stopped {
+        let sockets = &status.node_sockets;
+        let reason = sockets.reason.as_ref().map(|reason| format!(" ({reason})"));
+        table.row(&[
+            &"Node's sockets:",
+            &format!(
+                "{} ClusterIPs per packet, {} by socket hooks{}",
+                sockets.per_packet,
+                sockets.by_hooks,
+                reason.unwrap_or_default()
+            ),
+        ]);
+    }
     if let Some(segment) = &status.segment {
         fill_segment(segment, table);
     }

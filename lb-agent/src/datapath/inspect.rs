@@ -14,7 +14,7 @@ use super::{
     sys::{self, LinkInfo},
 };
 pub use super::{
-    network::{Links, needed_sysctls},
+    network::{Links, needed_sysctls, network_listings},
     pins::check_bpffs as bpffs,
     preflight::check_privileges as privileges,
 };

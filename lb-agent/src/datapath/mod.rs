@@ -19,6 +19,7 @@ mod options;
 mod pins;
 mod placements;
 mod preflight;
+mod remains;
 mod services;
 mod sockets;
 mod state;
@@ -43,10 +44,11 @@ pub use self::{
     announced::{AnnouncedAddresses, Sightings},
     cleanup::{Removed, cleanup},
     direct::DirectMaps,
-    flows::{FlowTables, Surveyor},
+    flows::{FlowInfo, FlowTables, Surveyor},
     network::{Groups, InterfaceStatus, Network, NodeSockets, TcStatus, XdpStatus},
     observe::{COUNTERS, Decision, Rings, Tally},
     options::{Options, PinOptions, Switch, cidr},
+    remains::Remains,
 };
 use self::{
     flows::SharedReport, leftovers::Leftover, maps::Maps, observe::Counters, pins::Pins,

@@ -43,6 +43,16 @@ impl Pins {
         })
     }
 
+    /// For looking only.
+    pub fn unlocked(folder: &Path) -> Result<Self> {
+        let handle =
+            File::open(folder).with_context(|| format!("cannot open {}", folder.display()))?;
+        Ok(Self {
+            folder: folder.to_owned(),
+            _lock: Arc::new(handle),
+        })
+    }
+
     pub fn folder(&self) -> &Path {
         &self.folder
     }

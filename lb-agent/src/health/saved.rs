@@ -52,6 +52,11 @@ impl SavedHealth {
         self.evicted.sort_by_key(|saved| saved.backend);
     }
 
+    /// Why the backend is evicted, if it is.
+    pub fn cause_of(&self, backend: &Backend) -> Option<Cause> {
+        self.saved_eviction(backend).map(|saved| saved.cause)
+    }
+
     pub(super) fn saved_eviction(&self, backend: &Backend) -> Option<&SavedEviction> {
         Some(
             &self.evicted[self

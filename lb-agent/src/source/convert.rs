@@ -182,7 +182,7 @@ fn service(object: wire::Service, notes: &mut Vec<String>) -> Result<Change> {
         internal_local: is_local("spec.internalTrafficPolicy", &spec.internal_traffic_policy)?,
         external_local,
         affinity_seconds: has_affinity.then_some(affinity_seconds),
-        health_check_node_port: Some(spec.health_check_node_port)
+        health_check_node_port: Some(spec.health_check_node_port.0)
             .filter(|&port| port != 0 && is_load_balancer && external_local),
         health_off: annotations::is_off(&metadata.annotations.0, "health", notes),
         resets_off: annotations::is_off(&metadata.annotations.0, "resets", notes),
@@ -197,20 +197,20 @@ fn service_port(
     notes: &mut Vec<String>,
 ) -> Result<ServicePort> {
     ensure!(
-        port.port != 0,
+        port.port.0 != 0,
         "spec.ports: each needs a port from 1 to 65535"
     );
-    if port.node_port != 0 && !has_node_ports {
+    if port.node_port.0 != 0 && !has_node_ports {
         notes.push(format!(
             "ignoring nodePort {}, since spec.type is ClusterIP",
-            port.node_port
+            port.node_port.0
         ));
     }
     Ok(ServicePort {
         name: text("spec.ports.name", &port.name)?.into(),
         protocol: protocol(&port.protocol)?,
-        port: port.port,
-        node_port: Some(port.node_port).filter(|&port| port != 0 && has_node_ports),
+        port: port.port.0,
+        node_port: Some(port.node_port.0).filter(|&port| port != 0 && has_node_ports),
     })
 }
 
@@ -256,11 +256,11 @@ fn slice(object: wire::Slice, notes: &mut Vec<String>) -> Result<Change> {
             usable.push(self::endpoint(address, endpoint)?);
         }
     }
-    let ports = ports.iter().filter(|port| port.port != 0).map(|port| {
+    let ports = ports.iter().filter(|port| port.port.0 != 0).map(|port| {
         Ok(SlicePort {
             name: text("ports.name", &port.name)?.into(),
             protocol: protocol(&port.protocol)?,
-            port: port.port,
+            port: port.port.0,
         })
     });
     let slice = Slice {
@@ -316,7 +316,7 @@ fn node(object: wire::Node, notes: &mut Vec<String>) -> Result<Change> {
         name: metadata.name.into(),
         zone: metadata.labels.zone.map(Into::into),
         addresses: addresses.into(),
-        kubelet_port: Some(status.daemon_endpoints.kubelet_endpoint.port)
+        kubelet_port: Some(status.daemon_endpoints.kubelet_endpoint.port.0)
             .filter(|&port| port != 0)
             .unwrap_or(DEFAULT_KUBELET_PORT),
         is_excluded: metadata.labels.excluded,

@@ -203,7 +203,20 @@ impl Store {
         None
     }
 
+    /// Reads it, whichever node's it is, and changes nothing.
+    pub fn peek(&self) -> Result<Snapshot> {
+        Self::load(&self.folder.join(FILE))?.context("there is none")
+    }
+
     fn try_read(path: &Path, node_name: &str) -> Result<Option<Snapshot>> {
+        let snapshot = Self::load(path)?;
+        if let Some(other) = snapshot.as_ref().filter(|it| it.node_name != node_name) {
+            bail!("it belongs to the node {}", printable(&other.node_name));
+        }
+        Ok(snapshot)
+    }
+
+    fn load(path: &Path) -> Result<Option<Snapshot>> {
         let file = match File::open(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             file => file?,
@@ -216,13 +229,7 @@ impl Store {
         );
         let mut bytes = Vec::with_capacity(size as usize);
         file.take(MAX_BYTES).read_to_end(&mut bytes)?;
-        let snapshot = Snapshot::decode(&bytes)?;
-        ensure!(
-            snapshot.node_name == node_name,
-            "it belongs to the node {}",
-            printable(&snapshot.node_name)
-        );
-        Ok(Some(snapshot))
+        Snapshot::decode(&bytes).map(Some)
     }
 
     /// Replaces the snapshot in one step. Blocks until the disk has it.

@@ -5,7 +5,7 @@
 
 use serde::{
     Deserialize, Deserializer,
-    de::{IgnoredAny, MapAccess, Visitor},
+    de::{self, IgnoredAny, MapAccess, Unexpected, Visitor},
 };
 
 use super::annotations::{Annotations, PREFIX};
@@ -55,6 +55,29 @@ pub struct Labels {
     pub service_name: Option<String>,
     #[serde(rename = "topology.kubernetes.io/zone")]
     pub zone: Option<String>,
+}
+
+/// Zero if it is not set.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PortNumber(pub u16);
+
+impl<'de> Deserialize<'de> for PortNumber {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        input.deserialize_u16(Self::default())
+    }
+}
+
+impl Visitor<'_> for PortNumber {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("a port number from 1 to 65535, without quotes")
+    }
+
+    fn visit_u64<E: de::Error>(self, number: u64) -> Result<Self, E> {
+        let too_large = |_| E::invalid_value(Unexpected::Unsigned(number), &self);
+        number.try_into().map(Self).map_err(too_large)
+    }
 }
 
 /// Other annotations can be as large as the object, and are skipped.
@@ -127,14 +150,14 @@ lenient! {
         external_traffic_policy: String,
         session_affinity: String,
         session_affinity_config: AffinityConfig,
-        health_check_node_port: u16,
+        health_check_node_port: PortNumber,
     }
 
     struct Port {
         name: String,
         protocol: String,
-        port: u16,
-        node_port: u16,
+        port: PortNumber,
+        node_port: PortNumber,
     }
 
     struct AffinityConfig {
@@ -223,6 +246,6 @@ lenient! {
 
     struct DaemonEndpoint {
         #[serde(rename = "Port")]
-        port: u16,
+        port: PortNumber,
     }
 }

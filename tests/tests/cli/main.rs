@@ -1,9 +1,11 @@
 //! `lb-agent` as a command: what it reads, what it prints, and whether the manual agrees.
 
+mod aftermath;
 mod doctor;
 mod manifests;
 mod manual;
 mod plan;
+mod preview;
 mod tools;
 
 use std::io::Write;

@@ -130,7 +130,10 @@ fn a_malformed_object_is_named_and_the_others_are_served() {
             "{clusterIP: 10.96.0.300}",
             "\"10.96.0.300\" is not an IP address",
         ),
-        ("{ports: [{port: 80}]}", "spec.clusterIP is not set"),
+        (
+            "{clusterIP: 10.96.0.1, ports: [{port: \"80\"}]}",
+            "a port number from 1 to 65535, without quotes",
+        ),
         (
             "{clusterIP: 10.96.0.1, clusterIPs: [10.96.0.2]}",
             "not the first of spec.clusterIPs",

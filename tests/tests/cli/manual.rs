@@ -59,7 +59,7 @@ fn every_command_has_an_example_and_completions() {
     let completions = lb_agent(&["completions", "bash"], b"").stdout;
     for command in [
         "run", "plan", "status", "services", "backends", "explain", "flows", "trace", "health",
-        "doctor", "cleanup", "allocate",
+        "doctor", "bundle", "cleanup", "allocate",
     ] {
         assert!(
             text(&lb_agent(&[command, "--help"], b"").stdout)

@@ -12,6 +12,7 @@ mod young;
 use lb_common::{Address, Flow, FlowKey, Handoff, Ipv4, maps, young::Bucket};
 
 pub use self::{
+    list::FlowInfo,
     migration::empty_young_table,
     ownership::{is_in_conntrack, request_key},
     survey::Surveyor,

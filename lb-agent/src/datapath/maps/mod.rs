@@ -224,6 +224,21 @@ fn loaded_map(ebpf: &Ebpf, name: &str) -> Result<RawMap> {
 }
 
 impl Maps {
+    /// Those that are pinned, as they are. Reading any other fails.
+    pub fn pinned(pins: &Pins) -> Result<Self> {
+        let mut pinned = layout::open_pinned(pins)?;
+        let open = |spec: &&'static Spec| {
+            let current = pinned.remove(spec.name).map(Arc::new);
+            let size = current.as_ref().map_or(0, |map| map.info().max_entries);
+            let slots = Slots {
+                current,
+                previous: None,
+            };
+            Arc::new(ManagedMap::new(spec, size, None, slots, pins.clone()))
+        };
+        Ok(Self(ALL.iter().map(open).collect()))
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = &Arc<ManagedMap>> {
         self.0.iter()
     }

@@ -14,6 +14,7 @@ mod host_routes;
 mod ipsec;
 mod kube_proxy;
 mod links;
+mod listings;
 mod mirror;
 mod roles;
 mod rules;
@@ -41,7 +42,8 @@ pub use self::{
     host::NodeSockets,
     host_link::remove_host_link,
     links::Links,
-    status::{InterfaceStatus, Network, TcStatus, XdpStatus},
+    listings::network_listings,
+    status::{InterfaceRole, InterfaceStatus, Network, TcStatus, XdpStatus},
 };
 use super::{
     Repairs,

@@ -106,13 +106,7 @@ impl Device {
     }
 
     pub fn role(&self) -> InterfaceRole {
-        match self.interface.role {
-            Role::POD => InterfaceRole::Pod,
-            Role::UPLINK => InterfaceRole::Uplink,
-            Role::TUNNEL => InterfaceRole::Tunnel,
-            Role::HOST => InterfaceRole::Host,
-            _ => InterfaceRole::Other,
-        }
+        InterfaceRole::of(self.interface.role)
     }
 }
 

@@ -51,7 +51,7 @@ async fn delete(netlink: &Handle, rule: RuleMessage) -> Result<()> {
 }
 
 /// A kernel that has no rules in a family fails the request.
-async fn list(netlink: &Handle, is_v6: bool) -> Vec<RuleMessage> {
+pub async fn list(netlink: &Handle, is_v6: bool) -> Vec<RuleMessage> {
     let mut request = (netlink.rule()).get(if is_v6 { IpVersion::V6 } else { IpVersion::V4 });
     // Strict checking allows nothing but the family in this header.
     let header = &mut request.message_mut().header;

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeSet, net::IpAddr};
 
+use lb_common::Role;
 use serde::{Deserialize, Serialize};
 use strum::{Display, IntoStaticStr};
 
@@ -56,6 +57,19 @@ impl Network {
         hooked
             .max_by_key(|interface| rank(interface.role))
             .map(|interface| interface.index)
+    }
+}
+
+impl InterfaceRole {
+    /// From a [`Role`].
+    pub fn of(role: u8) -> Self {
+        match role {
+            Role::POD => Self::Pod,
+            Role::UPLINK => Self::Uplink,
+            Role::TUNNEL => Self::Tunnel,
+            Role::HOST => Self::Host,
+            _ => Self::Other,
+        }
     }
 }
 

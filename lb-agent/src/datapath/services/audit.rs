@@ -16,7 +16,16 @@ use crate::datapath::maps::table::reconcile;
 impl ServiceMaps {
     /// Makes the copy say what the maps do, less whatever a crash or a hand left dangling.
     pub(super) fn read_back(&mut self) -> io::Result<()> {
-        let mut found = BTreeMap::new();
+        for key in self.read()? {
+            // The audit would remove the last slots while the count still covers them.
+            self.frontends.put(&key, &self.wanted[&key].value)?;
+        }
+        self.audit().map(drop)
+    }
+
+    /// Returns the frontends whose count covers more slots than are filled.
+    pub(super) fn read(&mut self) -> io::Result<Vec<FrontendKey>> {
+        let (mut found, mut overcounted) = (BTreeMap::new(), Vec::new());
         self.frontends.scan(&mut |key, value| {
             if matches!(key.protocol, protocol::TCP | protocol::UDP | protocol::SCTP)
                 && key.audience <= Audience::PEER
@@ -63,15 +72,12 @@ impl ServiceMaps {
                 })
             {
                 let (count, entry) = (found.value.backends, found.into_entry());
-                if entry.value.backends < count {
-                    // The audit would remove the last slots while the count still covers them.
-                    self.frontends.put(&key, &entry.value)?;
-                }
+                overcounted.extend((entry.value.backends < count).then_some(key));
                 self.used.add(&entry);
                 self.wanted.insert(key, entry);
             }
         }
-        self.audit().map(drop)
+        Ok(overcounted)
     }
 
     /// Returns how many entries had to be repaired. Frontends come last, as in any write.

@@ -54,16 +54,27 @@ struct Usage {
 impl ServiceMaps {
     /// Starts from what the maps hold.
     pub fn adopt(maps: &Maps) -> Result<Self> {
-        let mut services = Self {
+        let mut services = Self::empty(maps);
+        services.read_back()?;
+        Ok(services)
+    }
+
+    /// The same, but it repairs nothing.
+    pub fn inspect(maps: &Maps) -> Result<Self> {
+        let mut services = Self::empty(maps);
+        services.read()?;
+        Ok(services)
+    }
+
+    fn empty(maps: &Maps) -> Self {
+        Self {
             frontends: Box::new(maps.table(maps::FRONTENDS)),
             backends: Box::new(maps.table(maps::BACKENDS)),
             members: Box::new(maps.table(maps::MEMBERS)),
             sources: Box::new(Table::new(maps.get(maps::SOURCES).clone())),
             wanted: BTreeMap::new(),
             used: Usage::default(),
-        };
-        services.read_back()?;
-        Ok(services)
+        }
     }
 
     /// Returns whether anything changed, and what did not fit.

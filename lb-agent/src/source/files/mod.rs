@@ -1,7 +1,9 @@
 //! Objects from manifest files, for use without a cluster.
 
+mod endpoints;
 mod objects;
 mod parse;
+mod preview;
 mod watch;
 
 use std::{
@@ -14,10 +16,10 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 
-pub use self::watch::watch;
 use self::{objects::Objects, parse::Id};
+pub use self::{preview::is_placeholder, watch::watch};
 use super::printable;
-use crate::model::Change;
+use crate::model::{Change, Cluster};
 
 const EXTENSIONS: [&str; 3] = ["yaml", "yml", "json"];
 const MAX_OBJECTS: usize = 1_000_000;
@@ -28,6 +30,7 @@ pub struct Manifests {
     /// By path, which is much slower to compare as a `Path`.
     files: BTreeMap<OsString, File>,
     objects: Objects,
+    is_preview: bool,
 }
 
 #[derive(Default)]
@@ -49,10 +52,35 @@ struct Version(u64, u64, i64, i64);
 impl Manifests {
     /// Reads everything once. A file that cannot be read is an error; a bad object, a warning.
     pub fn open(paths: &[PathBuf], warn: &mut dyn FnMut(&str)) -> Result<Self> {
+        Self::load(paths, false, warn)
+    }
+
+    /// The same for `plan`, which also takes Services that have no address yet, and warns of more.
+    pub fn preview(paths: &[PathBuf], warn: &mut dyn FnMut(&str)) -> Result<Self> {
+        Self::load(paths, true, warn)
+    }
+
+    /// Whether some Service is sound, but of no concern to a proxy.
+    pub fn has_unproxied_services(&self) -> bool {
+        (self.objects.changes()).any(|change| matches!(change, Change::Service(_, None)))
+    }
+
+    /// Warnings of slices' ports that their Services lack.
+    pub fn unmatched_ports(&self, cluster: &Cluster) -> impl Iterator<Item = String> {
+        let in_use =
+            (self.objects.slices()).filter(|(_, it, ..)| cluster.slices(&it.service).contains(it));
+        in_use.flat_map(|(id, slice, path, line)| {
+            let notes = preview::unmatched_ports(slice, cluster).into_iter();
+            notes.map(move |note| format!("{}:{line}: {}: {note}", shown(path), id.description))
+        })
+    }
+
+    fn load(paths: &[PathBuf], is_preview: bool, warn: &mut dyn FnMut(&str)) -> Result<Self> {
         let mut manifests = Self {
             paths: paths.to_vec(),
             files: BTreeMap::new(),
             objects: Objects::default(),
+            is_preview,
         };
         manifests.refresh(&|_| false, warn)?;
         if let Some(error) = manifests.broken_file() {
@@ -97,7 +125,7 @@ impl Manifests {
             if file.version == version || busy(&path) {
                 continue;
             }
-            let result = parse::file(&path, warn);
+            let result = parse::file(&path, self.is_preview, warn);
             // A writer came in while we read. Its close will bring us back.
             if file.version != Version::default() && Version::of(&path).ok() != Some(version) {
                 continue;

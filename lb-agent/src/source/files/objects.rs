@@ -1,6 +1,10 @@
 //! The objects of all manifest files by name, so that an edit costs no more than its own file.
 
-use std::{collections::BTreeMap, path::Path, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::Path,
+    sync::Arc,
+};
 
 use anyhow::{Result, ensure};
 use smallvec::SmallVec;
@@ -10,7 +14,7 @@ use super::{
     parse::{Entry, Id},
     shown,
 };
-use crate::model::{Change, Listing};
+use crate::model::{Change, Listing, Slice};
 
 #[derive(Default)]
 pub struct Objects {
@@ -18,6 +22,8 @@ pub struct Objects {
     definitions: BTreeMap<Id, SmallVec<[Definition; 1]>>,
     /// What may have changed since the last report, with the change that would delete it.
     unreported: BTreeMap<Id, Change>,
+    /// The slices that were made from `Endpoints` objects.
+    fallbacks: BTreeSet<Id>,
     is_listed: bool,
 }
 
@@ -37,11 +43,18 @@ impl Objects {
             .collect();
         let path = Arc::<Path>::from(path);
         let mut names = Vec::with_capacity(entries.len());
-        for Entry { id, line, change } in entries {
+        for Entry {
+            id,
+            line,
+            is_fallback,
+            change,
+        } in entries
+        {
             let Some(change) = change.or_else(|| last_good.remove(&id)) else {
                 continue;
             };
             self.note(&id, &change);
+            self.fallbacks.extend(is_fallback.then(|| id.clone()));
             let namesakes = self.definitions.entry(id.clone()).or_default();
             let place = namesakes.partition_point(|other| other.path <= path);
             let path = path.clone();
@@ -57,6 +70,7 @@ impl Objects {
         let Definition { change, .. } = namesakes.remove(place);
         if namesakes.is_empty() {
             self.definitions.remove(id);
+            self.fallbacks.remove(id);
         }
         self.note(id, &change);
         Some(change)
@@ -95,13 +109,52 @@ impl Objects {
         Ok(())
     }
 
+    pub fn changes(&self) -> impl Iterator<Item = &Change> {
+        self.definitions.values().map(|all| &all[0].change)
+    }
+
+    /// Every slice, with its file and line.
+    pub fn slices(&self) -> impl Iterator<Item = (&Id, &Slice, &Path, u64)> {
+        self.definitions
+            .iter()
+            .filter_map(|(id, namesakes)| match &namesakes[0] {
+                Definition {
+                    change: Change::Slice(_, Some(slice)),
+                    path,
+                    line,
+                } => Some((id, slice, &**path, *line)),
+                _ => None,
+            })
+    }
+
+    /// Has all fallbacks reported again, and returns those whose Service has a real slice.
+    fn review_fallbacks(&mut self) -> BTreeSet<Id> {
+        if self.fallbacks.is_empty() || self.unreported.is_empty() {
+            return BTreeSet::new();
+        }
+        let (fallbacks, real): (Vec<_>, Vec<_>) =
+            (self.slices()).partition(|(id, ..)| self.fallbacks.contains(id));
+        let served = BTreeSet::from_iter(real.iter().map(|(_, slice, ..)| &slice.service));
+        let (mut superseded, mut deletions) = (BTreeSet::new(), Vec::new());
+        for (id, slice, ..) in fallbacks {
+            superseded.extend(served.contains(&slice.service).then(|| id.clone()));
+            deletions.push((id.clone(), Change::Slice(slice.name.clone(), None)));
+        }
+        self.unreported.extend(deletions);
+        superseded
+    }
+
     /// What has changed since the last report that succeeded. The first is a full list.
     pub fn report(&mut self) -> Result<Vec<Change>> {
         self.check()?;
+        let superseded = self.review_fallbacks();
         let (mut changes, others): (Vec<_>, Vec<_>) = std::mem::take(&mut self.unreported)
             .into_iter()
             .map(|(id, deletion)| {
-                let namesakes = self.definitions.get(&id);
+                let namesakes = self
+                    .definitions
+                    .get(&id)
+                    .filter(|_| !superseded.contains(&id));
                 namesakes.map_or(deletion, |all| all[0].change.clone())
             })
             .partition(|change| matches!(change, Change::Node(..)));
@@ -150,6 +203,7 @@ mod tests {
                 description: text.into(),
             },
             line: 1,
+            is_fallback: false,
         }
     }
 

@@ -4,11 +4,12 @@ use std::{fs, io::Read, path::Path, sync::Arc};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
+use k8s_openapi::api::core::v1::Endpoints;
 use serde::Deserialize;
 use serde_json::{Map, Value, value::RawValue};
 use serde_saphyr::Spanned;
 
-use super::{MAX_OBJECTS, shown};
+use super::{MAX_OBJECTS, endpoints, preview, shown};
 use crate::{
     model::Change,
     source::{
@@ -26,6 +27,8 @@ const MAX_ALIAS_EXPANSION: usize = 1_000_000;
 pub struct Entry {
     pub id: Id,
     pub line: u64,
+    /// It is a slice made from an `Endpoints` object, which counts only where there is no other.
+    pub is_fallback: bool,
     /// `None` if the object is malformed.
     pub change: Option<Change>,
 }
@@ -39,8 +42,8 @@ pub struct Id {
 /// A document: an object, or a list of them.
 #[derive(Deserialize)]
 #[serde(expecting = "a Kubernetes object")]
-struct Document {
-    items: Option<Vec<Spanned<Item>>>,
+struct Document<const IS_PREVIEW: bool> {
+    items: Option<Vec<Spanned<Item<IS_PREVIEW>>>>,
     #[serde(flatten)]
     fields: Map<String, Value>,
 }
@@ -48,8 +51,9 @@ struct Document {
 /// Converted as soon as it is read, so that a long list is never in memory as a tree.
 #[derive(Deserialize)]
 #[serde(from = "Value")]
-enum Item {
+enum Item<const IS_PREVIEW: bool> {
     Ours(Id, Box<Converted>),
+    Endpoints(Vec<(Id, Converted)>),
     Foreign,
     /// A kind that its author surely meant us to read.
     Mistaken(String),
@@ -57,12 +61,13 @@ enum Item {
     Kindless(Value),
 }
 
-impl From<Value> for Item {
+impl<const IS_PREVIEW: bool> From<Value> for Item<IS_PREVIEW> {
     fn from(mut object: Value) -> Self {
         make_integers(&mut object);
-        match object["kind"].as_str() {
-            Some(kind) => Self::new(kind, object["apiVersion"].as_str(), &object),
-            None => Self::Kindless(object),
+        let text = |field: &str| object[field].as_str().map(str::to_owned);
+        match (text("kind"), text("apiVersion")) {
+            (Some(kind), api_version) => Self::new(&kind, api_version.as_deref(), object),
+            (None, _) => Self::Kindless(object),
         }
     }
 }
@@ -81,13 +86,14 @@ fn make_integers(value: &mut Value) {
     }
 }
 
-impl Item {
-    fn new(kind: &str, api_version: Option<&str>, object: &Value) -> Self {
+impl<const IS_PREVIEW: bool> Item<IS_PREVIEW> {
+    fn new(kind: &str, api_version: Option<&str>, mut object: Value) -> Self {
         // Knative, for one, has a Service of its own.
         let group =
             api_version.map(|version| version.rsplit_once('/').map_or("", |(group, _)| group));
         let kind = match (kind, group) {
             ("Service", None | Some("")) => Kind::Service,
+            ("Endpoints", None | Some("")) => return Self::Endpoints(mirror(object)),
             ("Node", None | Some("")) => Kind::Node,
             ("EndpointSlice", None | Some("discovery.k8s.io")) => Kind::EndpointSlice,
             (_, None | Some("" | "discovery.k8s.io")) if is_miswritten(kind) => {
@@ -95,27 +101,111 @@ impl Item {
             }
             _ => return Self::Foreign,
         };
-        let identity = wire::Identified::deserialize(object)
-            .unwrap_or_default()
-            .metadata;
-        Self::Ours(
-            Id {
-                description: kind.describe(&identity).into(),
-            },
-            Box::new(kind.convert(object, || identity)),
+        let identity = identity(&object);
+        let description = kind.describe(&identity);
+        let notes = IS_PREVIEW.then(|| preview::review(kind, &mut object));
+        let mut converted = kind.convert(&object, || identity);
+        let notes = notes.into_iter().flatten();
+        (converted.warnings)
+            .extend(notes.map(|note| format!("{description}: {}", printable(&note))));
+        let description = description.into();
+        Self::Ours(Id { description }, Box::new(converted))
+    }
+}
+
+fn identity(object: &Value) -> wire::Identity {
+    wire::Identified::deserialize(object)
+        .unwrap_or_default()
+        .metadata
+}
+
+fn mirror(mut object: Value) -> Vec<(Id, Converted)> {
+    let named = |object: &Value| {
+        let description = Kind::EndpointSlice.describe(&identity(object)).into();
+        Id { description }
+    };
+    // An item of the apiserver's own list has neither.
+    (object["kind"], object["apiVersion"]) = ("Endpoints".into(), "v1".into());
+    let convert = |slice: Value| {
+        (
+            named(&slice),
+            Kind::EndpointSlice.convert(&slice, || identity(&slice)),
         )
+    };
+    match serde_path_to_error::deserialize::<_, Endpoints>(&object) {
+        Ok(parsed) => endpoints::slices(parsed).into_iter().map(convert).collect(),
+        Err(error) => {
+            let warning = format!("skipping Endpoints {}: {error}", identity(&object).name);
+            let warnings = vec![printable(&warning)];
+            vec![(
+                named(&object),
+                Converted {
+                    change: None,
+                    warnings,
+                },
+            )]
+        }
     }
 }
 
 /// One of ours in the wrong case, or what cannot be a kind at all.
 fn is_miswritten(kind: &str) -> bool {
-    ["service", "node", "endpointslice"].contains(&kind.to_lowercase().as_str())
+    ["service", "node", "endpointslice", "endpoints"].contains(&kind.to_lowercase().as_str())
         || !kind.chars().all(|letter| letter.is_ascii_alphanumeric())
 }
 
-pub fn file(path: &Path, warn: &mut dyn FnMut(&str)) -> Result<Vec<Entry>> {
+/// A preview is for `plan`; see [`preview`].
+pub fn file(path: &Path, is_preview: bool, warn: &mut dyn FnMut(&str)) -> Result<Vec<Entry>> {
     let name = shown(path);
     let text = separate_json_documents(read(path).with_context(|| format!("cannot read {name}"))?);
+    let mut is_doubtful = false;
+    let note = &mut |warning: &str| {
+        is_doubtful = true;
+        warn(warning);
+    };
+    let entries = if is_preview {
+        entries::<true>(&name, &text, note)
+    } else {
+        entries::<false>(&name, &text, note)
+    };
+    // What the parser says of such a line does not name the cause, and nor would an editor show it.
+    let blame = |line| {
+        format!(
+            "{name}:{line}: YAML takes the no-break space (U+00A0) here for text; replace it with a space"
+        )
+    };
+    match (entries, no_break_space(&text)) {
+        (Err(error), Some(line)) => Err(error.context(blame(line))),
+        (Ok(entries), line) => {
+            line.filter(|_| is_doubtful)
+                .into_iter()
+                .for_each(|line| warn(&blame(line)));
+            if is_preview && entries.is_empty() {
+                warn(&format!(
+                    "{name}:1: it holds no Service, EndpointSlice, Endpoints or Node"
+                ));
+            }
+            Ok(entries)
+        }
+        (error, None) => error,
+    }
+}
+
+/// The first line that has one where YAML needs a space: in its indentation, or after `:` or `-`.
+fn no_break_space(text: &str) -> Option<usize> {
+    let is_misplaced = |(position, _): &(usize, _)| {
+        let before = text[..*position].trim_end_matches(' ');
+        before.is_empty() || before.ends_with([':', '-', '\n'])
+    };
+    let (position, _) = text.match_indices('\u{a0}').find(is_misplaced)?;
+    Some(1 + text[..position].matches('\n').count())
+}
+
+fn entries<const IS_PREVIEW: bool>(
+    name: &str,
+    text: &str,
+    warn: &mut dyn FnMut(&str),
+) -> Result<Vec<Entry>> {
     // The parser would get there too, but only after reading a million documents.
     if let Some((line, _)) = (1..)
         .zip(text.lines())
@@ -124,8 +214,8 @@ pub fn file(path: &Path, warn: &mut dyn FnMut(&str)) -> Result<Vec<Entry>> {
     {
         bail!("{name}:{line}: more than the limit of {MAX_OBJECTS} documents");
     }
-    let documents: Vec<Spanned<Option<Document>>> =
-        serde_saphyr::from_multiple_with_options(&text, options(&text)).map_err(|error| {
+    let documents: Vec<Spanned<Option<Document<IS_PREVIEW>>>> =
+        serde_saphyr::from_multiple_with_options(text, options(text)).map_err(|error| {
             let line = error
                 .location()
                 .map(|location| format!(":{}", location.line()))
@@ -156,25 +246,32 @@ pub fn file(path: &Path, warn: &mut dyn FnMut(&str)) -> Result<Vec<Entry>> {
         for (line, item) in items {
             let item = match (item, list_of.as_deref()) {
                 (Item::Kindless(object), Some(kind)) if !kind.is_empty() => {
-                    Item::new(kind, None, &object)
+                    Item::new(kind, None, object)
                 }
                 (item, _) => item,
             };
+            let mut add = |id, converted: Converted, is_fallback| {
+                for warning in &converted.warnings {
+                    warn(&format!("{name}:{line}: {warning}"));
+                }
+                let change = converted.change;
+                entries.push(Entry {
+                    id,
+                    line,
+                    is_fallback,
+                    change,
+                });
+            };
             match item {
-                Item::Ours(id, converted) => {
-                    converted
-                        .warnings
-                        .iter()
-                        .for_each(|warning| warn(&format!("{name}:{line}: {warning}")));
-                    entries.push(Entry {
-                        id,
-                        line,
-                        change: converted.change,
-                    });
+                Item::Ours(id, converted) => add(id, *converted, false),
+                Item::Endpoints(slices) => {
+                    slices
+                        .into_iter()
+                        .for_each(|(id, slice)| add(id, slice, true));
                 }
                 Item::Foreign => {}
                 Item::Mistaken(kind) => warn(&format!(
-                    "{name}:{line}: ignoring the kind \"{kind}\"; only Service, EndpointSlice and Node are read"
+                    "{name}:{line}: ignoring the kind \"{kind}\"; only Service, EndpointSlice, Endpoints and Node are read"
                 )),
                 Item::Kindless(_) => {
                     bail!("{name}:{line}: this object has no kind; is the file cut short?")
