@@ -163,7 +163,7 @@ fn what_would_silently_do_nothing_is_named_with_its_line() {
 fn an_empty_plan_says_why() {
     let service = "kind: Service\nmetadata: {name: a}\nspec: ";
     let cases = [
-        (String::new(), "/dev/stdin:1: it holds no Service"),
+        (String::new(), "/dev/stdin:1: the file is empty"),
         (SLICE.to_owned(), "the manifests hold no usable Service"),
         (
             format!("{service}{{clusterIP: None}}"),

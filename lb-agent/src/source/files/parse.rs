@@ -180,11 +180,6 @@ pub fn file(path: &Path, is_preview: bool, warn: &mut dyn FnMut(&str)) -> Result
             line.filter(|_| is_doubtful)
                 .into_iter()
                 .for_each(|line| warn(&blame(line)));
-            if is_preview && entries.is_empty() {
-                warn(&format!(
-                    "{name}:1: it holds no Service, EndpointSlice, Endpoints or Node"
-                ));
-            }
             Ok(entries)
         }
         (error, None) => error,
@@ -226,6 +221,9 @@ fn entries<const IS_PREVIEW: bool>(
             )
         })?;
 
+    if IS_PREVIEW && documents.iter().all(|document| document.value.is_none()) {
+        warn(&format!("{name}:1: the file is empty"));
+    }
     let mut entries = Vec::new();
     for document in documents {
         let Some(Document { items, fields }) = document.value else {
