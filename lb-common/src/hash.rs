@@ -67,7 +67,7 @@ pub const fn shuffle(key: u64, number: u16) -> u16 {
     let (mut left, mut right) = ((number >> 8) as u64, (number & 0xff) as u64);
     let mut round = 0;
     while round < 4 {
-        let noise = (key.rotate_left(16 * round) ^ right).wrapping_mul(key | 1) >> 56;
+        let noise = mix(mix(key.rotate_left(16 * round), right), key) >> 56;
         (left, right) = (right, left ^ noise);
         round += 1;
     }
@@ -79,6 +79,17 @@ mod tests {
     use std::collections::BTreeSet;
 
     use super::*;
+
+    #[test]
+    fn under_every_key_a_short_run_of_a_shuffle_spreads_over_all_ports() {
+        let mut rng = fastrand::Rng::with_seed(6056);
+        // Those with many leading zeros or ones are poor multipliers.
+        let odd_keys = (0..16).flat_map(|bits| [u64::MAX >> bits, !(u64::MAX >> bits)]);
+        for key in odd_keys.chain((0..1000).map(|_| rng.u64(..))) {
+            let parts = (0..3000).map(|number| shuffle(key, number) >> 10);
+            assert_eq!(BTreeSet::from_iter(parts).len(), 64, "{key:x}");
+        }
+    }
 
     #[test]
     fn a_shuffle_visits_every_port_once_and_in_steps_that_seldom_repeat() {
