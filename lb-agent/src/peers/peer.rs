@@ -13,6 +13,8 @@ use crate::health::Moment;
 /// After this long without a message, a member is challenged and its kernel is probed.
 const SUSPICIOUS: Duration = Duration::from_millis(1500);
 pub const PROBE_GAP: Duration = Duration::from_millis(500);
+/// Between the probes of a running member, until one has passed.
+const TRIAL_GAP: Duration = Duration::from_secs(5);
 const GONE: Duration = Duration::from_secs(3);
 const FORGOTTEN: Duration = Duration::from_secs(600);
 const FAILURES_OF_THE_DEAD: u32 = 3;
@@ -141,7 +143,9 @@ impl Peer {
     /// True if it is to be probed now.
     pub fn take_probe(&mut self, now: Moment) -> bool {
         let is_suspect = now.since(self.heard_at) >= SUSPICIOUS || self.session.is_none();
-        let is_due = is_suspect && now.since(self.probed_at) >= PROBE_GAP;
+        let gap = now.since(self.probed_at);
+        let is_due =
+            (is_suspect && gap >= PROBE_GAP) || (self.passed_at.is_none() && gap >= TRIAL_GAP);
         if is_due {
             self.probed_at = now;
         }

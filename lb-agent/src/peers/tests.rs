@@ -24,7 +24,7 @@ struct Segment {
     /// Nodes whose agents do not run, and those that nothing reaches.
     stopped: BTreeSet<usize>,
     cut: BTreeSet<usize>,
-    /// All that was sent, with its sender.
+    /// All that was sent to node 0 or to everybody, with its sender.
     recording: Vec<(usize, Message)>,
     mourned: BTreeSet<(usize, Mac)>,
 }
@@ -112,7 +112,9 @@ impl Segment {
                     .unwrap();
             }
         }
-        self.recording.push((node, message));
+        if to.is_none_or(|to| to == address(0)) {
+            self.recording.push((node, message));
+        }
     }
 
     /// What node 0 makes of the others.
