@@ -189,27 +189,26 @@ fn a_refusal_is_retried_and_its_backend_evicted_and_the_last_reaches_the_client(
 
 #[test]
 fn of_two_backends_that_answer_one_syn_the_client_hears_only_the_current() {
+    const CONNECTIONS: usize = 24;
     let w = Routed::start(from_files());
-    // The first answer to each SYN is lost. Its backend repeats it, after the retry has begun.
+    let (entry, client) = (w.lab.node(0), w.lab.outside().address(Family::V4));
     for pod in &w.pods {
         pod.nft(&format!(
-            "table inet loss {{
-                set seen {{ type inet_service; flags dynamic; }}
-                chain output {{
-                    type filter hook output priority filter
-                    tcp sport {TARGET} ip daddr {client} tcp flags syn,ack / syn,ack tcp dport != @seen add @seen {{ tcp dport }} drop
-                }}
-            }}",
-            client = w.lab.outside().address(Family::V4),
+            "table inet loss {{ chain output {{ type filter hook output priority 0; ip daddr {client} drop; }}; }}"
         ));
     }
     std::thread::scope(|scope| {
-        for _ in 0..24 {
+        for _ in 0..CONNECTIONS {
             scope.spawn(|| Open::new(w.dial(Tcp, Family::V4)).is_unchanged());
         }
+        // Each backend then has every connection half open, and repeats its lost answers.
+        eventually("every connection has been retried", SETTLE, || {
+            entry.metric("holdfast_retries_total") >= CONNECTIONS as f64
+        });
+        w.pods
+            .iter()
+            .for_each(|pod| pod.nft("delete table inet loss"));
     });
-    let entry = w.lab.node(0);
-    assert!(entry.metric("holdfast_retries_total") > 0.0);
     eventually("a stale answer has been dropped", SETTLE, || {
         entry.metric("holdfast_drops_total{reason=\"stale_answer\"}") > 0.0
     });

@@ -54,12 +54,12 @@ fn no_connection_breaks_while_the_route_flips_and_agents_restart() {
     // With so few ports, a node often has an older connection of the same tuple.
     w.lab
         .outside()
-        .sysctl("ipv4/ip_local_port_range", "40000 40040");
+        .sysctl("ipv4/ip_local_port_range", "40000 40060");
     let (client, frontends) = (
         w.lab.outside().clone(),
         Family::BOTH.map(|it| w.frontend(it)),
     );
-    let load = Load::start(Duration::from_millis(50), move |number| {
+    let load = Load::start(Duration::from_millis(80), move |number| {
         let connection = client
             .dial(Tcp, frontends[number % 2])
             .timeout(SETTLE)
@@ -187,4 +187,22 @@ fn connections_that_kube_proxy_made_stay_with_conntrack() {
     all_are_unchanged(&inherited);
     let claimed = entry.metric("holdfast_owner_searches_total{outcome=\"conntrack\"}");
     assert!(claimed >= inherited.len() as f64, "{claimed}");
+}
+
+#[test]
+fn a_connection_is_not_taken_for_an_earlier_one_from_its_port() {
+    let w = Routed::start(from_files());
+    // The first node has handed the earlier connection over, and the second has owned it.
+    for (entry, port) in [(0, 20_000), (1, 20_001)] {
+        let dial = w.dial(Tcp, Family::V4).source_port(port);
+        w.publish(&w.web, &w.pods[..1]);
+        w.enter_by(&[entry]);
+        Open::new(dial).0.reset();
+
+        w.publish(&w.web, &w.pods[1..]);
+        w.enter_by(&[2]);
+        let later = Open::new(dial);
+        w.enter_by(&[entry]);
+        later.is_unchanged();
+    }
 }
