@@ -239,7 +239,8 @@ impl Election {
             self.timers.review = Some(now);
         }
         // A node that has one of our addresses may well have others.
-        if seat.tenure().is_some() && self.roster.peer(mac, address).is_some() {
+        let is_node = voice != Voice::Answer && self.roster.peer(mac, address).is_some();
+        if seat.tenure().is_some() && is_node {
             self.plan_survey(now);
         }
     }

@@ -118,7 +118,7 @@ impl Election {
             }
             Phase::Elsewhere(holder) => {
                 let (state, why) = match roster.peer(holder.mac, address) {
-                    None if holder.is_foreign(address, roster) => {
+                    _ if holder.is_foreign(address, roster) => {
                         (view::Holding::Foreign, "a foreign host answers for it")
                     }
                     None => (

@@ -70,6 +70,8 @@ pub struct Holder {
     pub mac: Mac,
     /// It answers as Holdfast's programs do. So it is a node, even if its agent has never been heard.
     pub is_datapath: bool,
+    /// It was first heard answering as other software does, which may also run on a node.
+    is_other_software: bool,
     heard_at: Moment,
     /// Another host answered too, so the routers may be sending to that one.
     is_shared: bool,
@@ -117,7 +119,7 @@ impl Phase {
 
 impl Holder {
     pub fn is_foreign(&self, address: IpAddr, roster: &Roster) -> bool {
-        !self.is_datapath && roster.peer(self.mac, address).is_none()
+        !self.is_datapath && (self.is_other_software || roster.peer(self.mac, address).is_none())
     }
 
     fn lacks_agent(&self, address: IpAddr, roster: &Roster) -> bool {
@@ -128,6 +130,7 @@ impl Holder {
         Self {
             mac,
             is_datapath: false,
+            is_other_software: false,
             heard_at: now,
             is_shared: false,
             wanted_since: None,
@@ -225,7 +228,7 @@ impl Seat {
         let (now, roster) = (context.now, context.roster);
         let is_shared = match &mut self.phase {
             Phase::Held(_) => {
-                self.on_rival(address, mac, is_claim, context);
+                self.on_rival(address, mac, voice, context);
                 return true;
             }
             Phase::Elsewhere(holder) if holder.mac == mac => {
@@ -240,6 +243,7 @@ impl Seat {
         };
         self.phase = Phase::Elsewhere(Holder {
             is_datapath,
+            is_other_software: voice == Voice::Answer,
             is_shared: is_shared && !is_claim,
             ..Holder::new(mac, now)
         });
@@ -248,14 +252,14 @@ impl Seat {
 
     /// Only a fit node with a running agent claims. So a holder can yield to a claim by rank alone,
     /// even if the two nodes disagree on everything else.
-    fn on_rival(&mut self, address: IpAddr, mac: Mac, is_claim: bool, context: &mut Context) {
+    fn on_rival(&mut self, address: IpAddr, mac: Mac, voice: Voice, context: &mut Context) {
         let (now, roster) = (context.now, context.roster);
         let Phase::Held(tenure) = &mut self.phase else {
             return;
         };
-        let peer = roster.peer(mac, address);
+        let peer = roster.peer(mac, address).filter(|_| voice != Voice::Answer);
         let is_better = peer.is_some_and(|peer| roster.is_better(peer, address));
-        if is_claim && peer.is_some() && (is_better || self.obstacle.is_some()) {
+        if voice == Voice::Claim && peer.is_some() && (is_better || self.obstacle.is_some()) {
             tracing::info!("{address} passes to {}", roster.describe(mac));
             context.effects.push_back(Effect::Listen(address));
             self.phase = Phase::Elsewhere(Holder {
@@ -350,7 +354,8 @@ impl Seat {
         if holder.is_shared && holder.lacks_agent(address, roster) {
             return Some(Reason::Duplicate);
         }
-        let peer = roster.peer(holder.mac, address)?;
+        let peer = roster.peer(holder.mac, address);
+        let peer = peer.filter(|_| !holder.is_foreign(address, roster))?;
         if !peer.is_running() {
             (!self.demand.admits(&peer.member.name)).then_some(Reason::Handover)
         } else if peer.member.offer.declines(address) {

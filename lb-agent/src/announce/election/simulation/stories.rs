@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, net::IpAddr, time::Duration};
 
 use super::{
     best,
-    world::{FOREIGN_MAC, Sent, World, address, name},
+    world::{FOREIGN_MAC, Sent, World, address, mac, name},
 };
 use crate::view::Holding;
 
@@ -215,6 +215,34 @@ fn neither_a_foreign_hosts_address_nor_a_nodes_own_is_claimed() {
     world.foreign.clear();
     let wait = world.run_until(|world| !world.holders(foreign).is_empty());
     assert!(wait >= 4 * SECOND, "{wait:?}");
+}
+
+#[test]
+fn another_announcer_on_a_node_is_a_foreign_host() {
+    let world_with_speaker = || {
+        let mut world = World::new(2, ADDRESSES, 1);
+        world.foreign_mac = mac(1);
+        world.nodes[1].wanted.is_excluded = true;
+        (0..2).for_each(|node| world.start_agent(node));
+        world
+    };
+    let mut world = world_with_speaker();
+    world.foreign.insert(address(0));
+    world.run(10 * SECOND);
+    assert_eq!(state(&world, 0, address(0)).0, Holding::Foreign);
+    world.foreign.clear();
+    world.run_until(has_one_holder_each);
+
+    // If it begins to answer later, the holder does not answer each answer with a claim.
+    let mut world = world_with_speaker();
+    world.run(5 * SECOND);
+    world.foreign.extend(all());
+    world.run(60 * SECOND);
+    world.sent.fill(Sent::default());
+    world.run(10 * SECOND);
+    let broadcasts = world.sent[0].broadcast;
+    // Each address has twenty probes and one claim with its four repeats.
+    assert!(broadcasts <= 26 * ADDRESSES, "{broadcasts}");
 }
 
 /// Frames a second from a node at rest, on average, and the nodes that it watches.

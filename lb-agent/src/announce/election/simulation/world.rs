@@ -33,7 +33,7 @@ pub fn name(node: usize) -> NodeName {
     format!("node-{node}").into()
 }
 
-fn mac(node: usize) -> Mac {
+pub fn mac(node: usize) -> Mac {
     Mac([2, 0, 0, 0, 0, node as u8])
 }
 
@@ -86,6 +86,7 @@ pub struct World {
     pub loss: f64,
     /// Addresses that a host on side 0 answers for.
     pub foreign: BTreeSet<IpAddr>,
+    pub foreign_mac: Mac,
     /// Who last claimed each address to all hosts on side 0, as a router there would have it.
     pub router: BTreeMap<IpAddr, usize>,
     pub sent: Vec<Sent>,
@@ -120,6 +121,7 @@ impl World {
             nodes: (0..nodes).map(node).collect(),
             loss: 0.0,
             foreign: BTreeSet::new(),
+            foreign_mac: FOREIGN_MAC,
             router: BTreeMap::new(),
             sent: vec![Sent::default(); nodes],
             takeovers: 0,
@@ -244,9 +246,11 @@ impl World {
                 self.router.insert(address, from);
             }
             Message::Frame(Frame::Probe { address, to: None })
-                if self.foreign.contains(&address) && self.reaches(0, from) =>
+                if self.foreign.contains(&address)
+                    && self.foreign_mac != mac(from)
+                    && self.reaches(0, from) =>
             {
-                self.hear(from, address, FOREIGN_MAC, Voice::Answer);
+                self.hear(from, address, self.foreign_mac, Voice::Answer);
             }
             _ => {}
         }
