@@ -82,7 +82,9 @@ impl Agent {
         let mut next_audit = Instant::now() + MIN_AUDIT_GAP;
         loop {
             if Instant::now() >= next_audit {
-                next_audit = Instant::now() + self.audit();
+                // The gap counts from the end, so that a slow audit leaves time for other work.
+                let gap = self.audit();
+                next_audit = Instant::now() + gap;
             }
             self.settle();
             let due = self

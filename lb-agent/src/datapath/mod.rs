@@ -65,6 +65,7 @@ pub struct Datapath {
     pins: Pins,
     leftovers: Vec<Leftover>,
     maps: Maps,
+    references: maps::ReferenceAudit,
     state: Shared<State>,
     settings: Shared<Settings>,
     services: ServiceMaps,
@@ -284,7 +285,8 @@ impl Datapath {
             + self.traffic.audit()?
             + self.traffic.suspects.audit()?
             + self.state.audit()?
-            + self.settings.audit()?;
+            + self.settings.audit()?
+            + self.references.poll(&self.maps)?;
         let mut repairs = self.maps.audit()?;
         repairs.entries += entries;
         if repairs.entries > 0 {

@@ -140,6 +140,7 @@ impl Datapath {
             pins,
             leftovers,
             maps,
+            references: Default::default(),
             state,
             settings,
             services,

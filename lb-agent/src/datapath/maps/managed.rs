@@ -86,8 +86,8 @@ impl ManagedMap {
         }
     }
 
-    /// Makes the pins and slots name these maps. An audit restores only the pins that are missing.
-    pub(super) fn install(&self, is_audit: bool) -> Result<Repairs> {
+    /// Makes the pins name these maps. An audit restores only the pins that are missing.
+    pub(super) fn pin(&self, is_audit: bool) -> Result<Repairs> {
         let slots = self.read();
         let mut repairs = Repairs::default();
         let mut pin = |name: &str, map: &RawMap| {
@@ -107,15 +107,21 @@ impl ManagedMap {
         if let Some(current) = &slots.current {
             pin(self.spec.name, current)?;
         }
-        if let Some(reference) = &self.reference {
-            if slots.current.is_some() {
-                pin(reference.name, &reference.array)?;
-            }
-            for (slot, map) in [(PREVIOUS, &slots.previous), (CURRENT, &slots.current)] {
-                repairs.entries += u64::from(reference.set(slot, map.as_ref())?);
-            }
+        if let (Some(reference), Some(_)) = (&self.reference, &slots.current) {
+            pin(reference.name, &reference.array)?;
         }
         Ok(repairs)
+    }
+
+    /// Lets the programs reach it, and returns how many slots held something else.
+    pub(super) fn refer(&self) -> Result<u64> {
+        let (slots, mut wrong) = (self.read(), 0);
+        if let Some(reference) = &self.reference {
+            for (slot, map) in [(PREVIOUS, &slots.previous), (CURRENT, &slots.current)] {
+                wrong += u64::from(reference.set(slot, map.as_ref())?);
+            }
+        }
+        Ok(wrong)
     }
 
     /// The size that suits it when it holds `entries`.

@@ -10,6 +10,7 @@ use std::{
     collections::BTreeMap,
     os::fd::{AsFd, OwnedFd},
     sync::Arc,
+    thread::{self, JoinHandle},
 };
 
 use anyhow::{Context, Result, bail};
@@ -264,7 +265,7 @@ impl Maps {
         self.table(LAYOUT).put(&0, &LAYOUT_VERSION)?;
         self.iter()
             .filter(|map| is_chosen(map.spec))
-            .try_for_each(|map| map.install(false).map(drop))
+            .try_for_each(|map| map.pin(false).and_then(|_| map.refer()).map(drop))
     }
 
     /// Replaces those of the agent's own maps that are larger than they need or ought to be.
@@ -280,7 +281,7 @@ impl Maps {
         Ok(())
     }
 
-    /// Puts back the layout's version, the pins and the references.
+    /// Puts back the layout's version and the pins.
     pub fn audit(&self) -> Result<Repairs> {
         let (layout, mut repairs) = (self.table(LAYOUT), Repairs::default());
         if layout.get(&0) != Some(LAYOUT_VERSION) {
@@ -288,6 +289,24 @@ impl Maps {
             repairs.entries += 1;
         }
         self.iter()
-            .try_fold(repairs, |sum, map| Ok(sum + map.install(true)?))
+            .try_fold(repairs, |sum, map| Ok(sum + map.pin(true)?))
+    }
+}
+
+/// Puts back the references, on a thread of its own. On Linux 6.1 even a look into an array of
+/// maps waits for an RCU grace period, so a round can take longer than the time between two audits.
+#[derive(Default)]
+pub struct ReferenceAudit(Option<JoinHandle<Result<u64>>>);
+
+impl ReferenceAudit {
+    /// If the last round has ended, starts another and returns how many slots that one put right.
+    pub fn poll(&mut self, maps: &Maps) -> Result<u64> {
+        let ended = self.0.take_if(|round| round.is_finished());
+        if self.0.is_none() {
+            let maps = maps.0.clone();
+            let round = move || maps.iter().map(|map| map.refer()).sum();
+            self.0 = Some(thread::Builder::new().spawn(round)?);
+        }
+        ended.map_or(Ok(0), |round| round.join().expect("a panic ends the agent"))
     }
 }
