@@ -82,6 +82,11 @@ fn map_entries_that_are_deleted_changed_or_added_are_repaired() {
     });
     let mut addresses: HashMap<_, [u8; 16], u32> = open(&w, "lb_addresses");
     assert_repaired(&w, "entry", || addresses.insert([7; 16], 2, 0).unwrap());
+    assert_repaired(&w, "entry", || {
+        let pin = w.here().agent().bpffs().join("lb_frontends_ref");
+        let delete = format!("bpftool map delete pinned {} key 0 0 0 0", pin.display());
+        w.here().run(&delete);
+    });
     // New connections could not but suffer meanwhile.
     traffic.assert_unbroken();
 }
