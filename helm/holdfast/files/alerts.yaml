@@ -145,3 +145,55 @@ groups:
           summary: "{{ $labels.instance }} has taken over from a node that stopped answering."
           description: >-
             `lb-agent status` on that node lists the addresses and who held them.
+
+      - alert: HoldfastAgentMissing
+        expr: kube_daemonset_status_number_unavailable{daemonset=~".*holdfast.*"} > 0
+        for: 15m
+        labels:
+          severity: critical
+        annotations:
+          summary: "Some nodes have no running agent."
+          description: >-
+            An agent that has no pod is not scraped. `kubectl describe daemonset` says why it has none.
+
+      - alert: HoldfastNodeDisagrees
+        expr: >-
+          holdfast_backends{state="evicted"} > 0
+          and on () count(holdfast_backends{state="evicted"} > 0) * 3 <= count(holdfast_backends{state="evicted"})
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} evicts backends while most nodes evict none."
+          description: >-
+            The fault may be in its own network. `lb-agent backends` on that node names them.
+
+      - alert: HoldfastBackendsFlapping
+        expr: changes(holdfast_restorations_total[30m]) >= 6
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} keeps evicting backends and taking them back."
+          description: >-
+            The agent's log names each backend with the evidence.
+
+      - alert: HoldfastConnectionsReset
+        expr: increase(holdfast_resets_total[5m]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} has reset connections to a dead backend."
+          description: >-
+            `lb-agent backends` on that node names the backend.
+
+      - alert: HoldfastFlowTablePressure
+        expr: >-
+          rate(holdfast_flow_table_full_total[5m]) > 0
+          or rate(holdfast_waiting_flows_evicted_total[5m]) > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} is short of room for flows."
+          description: >-
+            `lb-agent status` on that node names the setting to raise.

@@ -14,6 +14,7 @@ use crate::package::repository;
 const ALERTS: &str = "helm/holdfast/files/alerts.yaml";
 const ALERT_TESTS: &str = "tests/tests/kubelet/fixtures/alerts.test.yaml";
 const DASHBOARD: &str = "helm/holdfast/files/dashboard.json";
+const RUNBOOK: &str = include_str!("../../../docs/alerts.md");
 const PROMETHEUS: &str = "127.0.0.1:9090";
 
 #[test]
@@ -30,6 +31,15 @@ fn each_alert_fires_when_it_should() {
         let label = format!(r#"alertname=\"{}\""#, alert.as_str().unwrap());
         assert!(tests.to_string().contains(&label), "{alert} has no test");
     }
+}
+
+#[test]
+fn each_alert_has_its_entry_in_the_runbook() {
+    let rules = read(ALERTS);
+    let rules = rules["groups"][0]["rules"].as_array().unwrap().iter();
+    let alerts = BTreeSet::from_iter(rules.map(|rule| rule["alert"].as_str().unwrap()));
+    let entries = RUNBOOK.lines().filter_map(|line| line.strip_prefix("### "));
+    assert_eq!(alerts, entries.collect());
 }
 
 pub fn prometheus_has_what_the_chart_asks_for(cluster: &Cluster) {
@@ -84,7 +94,8 @@ pub fn prometheus_has_what_the_chart_asks_for(cluster: &Cluster) {
 fn queries() -> Vec<String> {
     let (dashboard, alerts) = (read(DASHBOARD), read(ALERTS));
     let panels = dashboard["panels"].as_array().unwrap().iter();
-    let targets = panels.flat_map(|panel| panel["targets"].as_array().unwrap());
+    let targets = panels.filter(|panel| panel["type"] != "row");
+    let targets = targets.flat_map(|panel| panel["targets"].as_array().unwrap());
     let rules = alerts["groups"][0]["rules"].as_array().unwrap();
     let query = |holder: &Value| {
         let query = holder["expr"].as_str().unwrap();
