@@ -6,7 +6,7 @@ use std::fs;
 use aya::programs::loaded_programs;
 use lb_tests::{Family, Lab, Protocol, Proxy, Shape, Source};
 
-const PROGRAMS: [&str; 16] = [
+const PROGRAMS: [&str; 17] = [
     "lb_ingress",
     "lb_egress",
     "lb_ingress_l3",
@@ -23,6 +23,7 @@ const PROGRAMS: [&str; 16] = [
     "lb_release",
     "lb_sweep",
     "lb_nudge",
+    "lb_announce",
 ];
 
 pub fn connections_outlive_the_agent() {
