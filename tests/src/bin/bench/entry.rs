@@ -119,6 +119,11 @@ fn lane(mover: Mover, is_apiserver_up: bool, runs: usize) -> Samples {
         note(Measure::WorksAgain, outage.as_secs_f64());
         let mut bring_back = || {
             holder.restore();
+            if mover != Mover::Holdfast {
+                // keepalived can take the address back and leave the router with the stand-by's MAC.
+                sleep(4 * SECOND);
+                story.lab.router().ip("neighbour flush dev switch");
+            }
             story.wait_for_holder();
         };
         note(Measure::BrokenByReturn, broken_by(&mut bring_back));
