@@ -32,6 +32,7 @@
 mod agent;
 mod cluster;
 mod guest;
+pub mod harness;
 mod host;
 mod lab;
 pub mod network;

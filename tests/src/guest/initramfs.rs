@@ -2,7 +2,7 @@
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use tempfile::{NamedTempFile, TempDir};
@@ -55,10 +55,19 @@ impl Initramfs {
     }
 
     pub(super) fn add_file(&self, path: &str, source: &Path) {
-        let path = self.own_files.path().join(path);
-        fs::create_dir_all(path.parent().expect("a file is in a folder"))
-            .and_then(|()| fs::copy(source, &path))
+        fs::copy(source, self.place(path))
             .unwrap_or_else(|error| panic!("cannot copy {}: {error}", source.display()));
+    }
+
+    pub(super) fn add_text(&self, path: &str, text: &str) {
+        fs::write(self.place(path), text).expect("write a file");
+    }
+
+    /// Where to put a file so that the machine has it at `path`.
+    fn place(&self, path: &str) -> PathBuf {
+        let path = self.own_files.path().join(path);
+        fs::create_dir_all(path.parent().expect("a file is in a folder")).expect("make a folder");
+        path
     }
 
     /// Adds an init that boots, runs `script` and powers off.

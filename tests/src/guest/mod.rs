@@ -1,27 +1,46 @@
-//! Running a test on another kernel or processor, in QEMU. The machine is emulated, so it needs no
+//! Running tests on another kernel or processor, in QEMU. The machine is emulated, so it needs no
 //! KVM.
+//!
+//! The suite's executable runs again inside the machine. It reads the names of the selected tests
+//! from a file there, and sends their verdicts back over the console.
 
+mod console;
 mod initramfs;
 mod qemu;
 
-use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
 use std::process::Stdio;
 use std::time::Duration;
 use std::{env, fs};
 
 use self::initramfs::Initramfs;
+use crate::harness::{Group, Report, Selection};
 use crate::system::{agent_binary, own_binary, tool};
 
-/// Set in the virtual machine, where the test's executable runs again.
+/// Set in the virtual machine.
 const IN_GUEST: &str = "LAB_IN_GUEST";
-const PASSED: &str = "the guest's test passed";
+/// The file in the machine that names the tests to run, one on each line.
+const SELECTED: &str = "lab/selected";
 /// How much longer the lab waits in a guest.
 const SLOWNESS: u32 = 10;
 
 /// A deadline or a time-out, with allowance for emulation.
 pub(crate) fn patience(natively: Duration) -> Duration {
-    natively * env::var_os(IN_GUEST).map_or(1, |_| SLOWNESS)
+    natively * if is_inside() { SLOWNESS } else { 1 }
+}
+
+/// Whether this process runs in a guest.
+pub(crate) fn is_inside() -> bool {
+    env::var_os(IN_GUEST).is_some()
+}
+
+/// In a guest, runs those of a suite's tests that the host has selected.
+pub(crate) fn run_for_host(groups: Vec<Group>) {
+    let selected = fs::read_to_string(format!("/{SELECTED}")).expect("read the selection");
+    let is_selected = |name: &str| selected.lines().any(|line| line == name);
+    for group in groups {
+        group.run_those(is_selected, &console::send);
+    }
 }
 
 /// A virtual machine with two CPUs and one of Debian's kernels.
@@ -66,22 +85,33 @@ impl Guest {
         }
     }
 
-    /// Does `work` in the machine. `test` is the name of the test that calls this.
-    pub fn run(&self, test: &str, work: impl FnOnce()) {
-        if env::var_os(IN_GUEST).is_none() {
-            return self.boot(test);
-        }
+    /// The tests of `groups`, which run in this machine, one group after another.
+    pub fn running(self, groups: impl IntoIterator<Item = Group>) -> Group {
+        let groups = Vec::from_iter(groups);
+        let names = groups.iter().flat_map(Group::names).cloned().collect();
+        Group::new(names, move |mut selection, report| {
+            if !is_inside() {
+                return self.boot(selection, report);
+            }
+            self.assert_is_this_machine();
+            for group in groups {
+                let (own, rest) = selection.split_at(group.names().len());
+                group.run(own, report);
+                selection = rest;
+            }
+        })
+    }
+
+    fn assert_is_this_machine(&self) {
         let release = fs::read_to_string("/proc/sys/kernel/osrelease").expect("read the release");
         assert!(
             release.starts_with(&format!("{}.", self.series)),
             "{release}"
         );
         assert_eq!(env::consts::ARCH == "aarch64", self.is_arm);
-        work();
-        println!("\n{PASSED}");
     }
 
-    fn boot(&self, test: &str) {
+    fn boot(&self, selection: Selection, report: Report) {
         let architecture = if self.is_arm { "arm64" } else { "amd64" };
         let kernel = tool(&format!("debian-linux-{}-{architecture}", self.series));
         let mut files = Initramfs::new();
@@ -99,22 +129,16 @@ impl Guest {
         for name in self.tools {
             files.add_file(&format!("lab/bin/{name}"), &tool(name));
         }
-        let rows = env::var("LAB_ROWS").unwrap_or_default();
-        let archive = files.finish(&format!(
-            "{IN_GUEST}=1 LAB_ROWS={rows} HOLDFAST_CACHE=/lab /lab/suite --exact {test} --nocapture"
-        ));
+        let names = Vec::from_iter(selection.iter().flatten().copied());
+        files.add_text(SELECTED, &names.join("\n"));
+        let archive = files.finish(&format!("{IN_GUEST}=1 HOLDFAST_CACHE=/lab /lab/suite"));
 
         let mut qemu = qemu::command(self, &kernel, archive.path());
         let qemu = qemu.stdin(Stdio::null()).stdout(Stdio::piped());
         let mut qemu = qemu.spawn().expect("start QEMU");
-        let mut passed = false;
-        for line in BufReader::new(qemu.stdout.take().expect("piped")).split(b'\n') {
-            let line = String::from_utf8_lossy(&line.expect("read the console")).into_owned();
-            println!("{}", line.trim_end());
-            passed |= line.trim_end() == PASSED;
-        }
+        console::relay(qemu.stdout.take().expect("piped"), report);
         let status = qemu.wait().expect("wait for QEMU");
-        assert!(passed, "the guest's test failed; QEMU ended with {status}");
+        assert!(status.success(), "QEMU ended with {status}");
     }
 
     /// The agent, the socket factory and the suite.

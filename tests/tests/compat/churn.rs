@@ -8,11 +8,12 @@ use lb_tests::{Family, Host, Lab, Load, Protocol, Xdp};
 use crate::call::{Target, cluster_ip, node_port};
 use crate::world::World;
 
+lb_tests::tests![no_request_fails_or_reaches_another_services_backend];
+
 const CHANGES: usize = 300;
 const INTERVAL: Duration = Duration::from_millis(10);
 
 /// Every backend stays alive and neither Service is ever empty, so no failure has an excuse.
-#[test]
 fn no_request_fails_or_reaches_another_services_backend() {
     let mut random = fastrand::Rng::with_seed(crate::seed());
     let w = World::start(Lab::builder().xdp(Xdp::Native).offload(false));

@@ -7,7 +7,8 @@ use lb_tests::Lab;
 use crate::call::{cluster_ip, virtual_ip};
 use crate::world::World;
 
-#[test]
+lb_tests::tests![a_contested_address_has_one_stable_owner];
+
 fn a_contested_address_has_one_stable_owner() {
     let w = World::start(Lab::builder());
     one_claimant_wins_until_it_goes(&w);

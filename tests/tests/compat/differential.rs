@@ -17,6 +17,8 @@ use crate::habits::Habit;
 use crate::quirks::Quirk;
 use crate::world::World;
 
+lb_tests::tests![both_proxies_reach_the_same_backends_after_random_changes];
+
 const SERVICES: usize = 6;
 const CHANGES_PER_ROUND: usize = 24;
 /// A fair choice among four backends misses one about once in 25 million times.
@@ -30,7 +32,6 @@ struct Round {
 
 type Outcomes = BTreeSet<Result<String, Failure>>;
 
-#[test]
 fn both_proxies_reach_the_same_backends_after_random_changes() {
     let seed = crate::seed();
     let [expected, found] = thread::scope(|scope| {

@@ -6,7 +6,16 @@ use serde_json::json;
 use crate::call::cluster_ip;
 use crate::world::World;
 
-#[test]
+lb_tests::tests![
+    masquerade_all_hides_a_pods_address_as_under_kube_proxy,
+    with_node_ports_on_every_address_so_are_health_checks,
+    a_node_that_does_not_forward_is_unready_once_a_service_needs_it,
+    conntrack_keeps_connections_as_long_as_under_kube_proxy,
+    our_clsact_filters_run_before_one_that_is_added_later,
+    clsact_leaves_a_mirror_in_an_ingress_qdisc_as_it_is,
+    with_clsact_an_agent_starts_after_a_pod_has_gone,
+];
+
 fn masquerade_all_hides_a_pods_address_as_under_kube_proxy() {
     const FLAG: &[&str] = &["--masquerade-all"];
     for proxy in [
@@ -22,7 +31,6 @@ fn masquerade_all_hides_a_pods_address_as_under_kube_proxy() {
     }
 }
 
-#[test]
 fn with_node_ports_on_every_address_so_are_health_checks() {
     const FLAG: &[&str] = &["--nodeport-addresses=0.0.0.0/0,::/0"];
     for proxy in [
@@ -42,7 +50,6 @@ fn with_node_ports_on_every_address_so_are_health_checks() {
     }
 }
 
-#[test]
 fn a_node_that_does_not_forward_is_unready_once_a_service_needs_it() {
     let w = World::start(Lab::builder().source(Source::Files));
     let health = || {
@@ -61,7 +68,6 @@ fn a_node_that_does_not_forward_is_unready_once_a_service_needs_it() {
     eventually("/healthz passes", SETTLE, || health() == 200);
 }
 
-#[test]
 fn conntrack_keeps_connections_as_long_as_under_kube_proxy() {
     let lab = Lab::builder().nodes(1).source(Source::Files).start();
     let read = |state| {
@@ -75,7 +81,6 @@ fn conntrack_keeps_connections_as_long_as_under_kube_proxy() {
     );
 }
 
-#[test]
 fn our_clsact_filters_run_before_one_that_is_added_later() {
     let builder = Lab::builder().source(Source::Files);
     let w = World::start(builder.proxy(Proxy::holdfast_with(&["--tc-attach=clsact"])));
@@ -92,7 +97,6 @@ fn our_clsact_filters_run_before_one_that_is_added_later() {
         .comes_to_reach("remote");
 }
 
-#[test]
 fn clsact_leaves_a_mirror_in_an_ingress_qdisc_as_it_is() {
     let lab = Lab::builder().nodes(1).source(Source::Files);
     let lab = lab.proxy(Proxy::None).start();
@@ -109,7 +113,6 @@ fn clsact_leaves_a_mirror_in_an_ingress_qdisc_as_it_is() {
     assert!(filters.contains("Egress Mirror"), "{filters}");
 }
 
-#[test]
 fn with_clsact_an_agent_starts_after_a_pod_has_gone() {
     let agent = Proxy::holdfast_with(&["--tc-attach=clsact"]);
     let lab = Lab::builder().nodes(1).source(Source::Files);

@@ -6,7 +6,11 @@ use lb_tests::{Lab, Proxy, Xdp};
 use crate::call::{Call, Open, cluster_ip, node_port};
 use crate::world::World;
 
-#[test]
+lb_tests::tests![
+    connections_that_kube_proxy_made_survive,
+    tc_serves_an_uplink_that_refuses_xdp,
+];
+
 fn connections_that_kube_proxy_made_survive() {
     let w = World::start(
         Lab::builder()
@@ -34,7 +38,6 @@ fn connections_that_kube_proxy_made_survive() {
     }
 }
 
-#[test]
 fn tc_serves_an_uplink_that_refuses_xdp() {
     let w = World::start(
         Lab::builder()

@@ -17,45 +17,27 @@ mod world;
 
 use std::process::ExitCode;
 
-use libtest_mimic::{Arguments, Trial};
+use lb_tests::{harness, tests};
 
 const AT_ONCE: usize = 6;
 
-/// Lists functions, or calls of them, as tests.
-macro_rules! tests {
-    ($($name:ident $(($($argument:expr),+))?),+ $(,)?) => {
-        pub const TESTS: &[(&str, fn())] = &[$((
-            concat!(module_path!(), "::", stringify!($name) $($(, "::", stringify!($argument))+)?),
-            || $name($($($argument),+)?),
-        )),+];
-    };
-}
-use tests;
-
 fn main() -> ExitCode {
-    let mut arguments = Arguments::from_args();
-    arguments.test_threads.get_or_insert(AT_ONCE);
     let modules = [
-        probes::TESTS,
-        resets::TESTS,
-        sickness::TESTS,
-        blind_spots::TESTS,
-        checks::TESTS,
-        policy::TESTS,
-        strain::TESTS,
-        operator::TESTS,
-        eviction::TESTS,
-        retry::TESTS,
-        limits::TESTS,
+        probes::tests(),
+        resets::tests(),
+        sickness::tests(),
+        blind_spots::tests(),
+        checks::tests(),
+        policy::tests(),
+        strain::tests(),
+        operator::tests(),
+        eviction::tests(),
+        retry::tests(),
+        limits::tests(),
     ];
     // One of each module in turn, the longest first, so that the busiest labs do not coincide.
-    let turns = 0..modules.iter().map(|tests| tests.len()).max().unwrap_or(0);
-    let tests = turns.flat_map(|turn| modules.iter().filter_map(move |tests| tests.get(turn)));
-    let trials = tests.map(|&(name, test)| {
-        Trial::test(name.trim_start_matches("health::"), move || {
-            test();
-            Ok(())
-        })
-    });
-    libtest_mimic::run(&arguments, trials.collect()).exit_code()
+    let numbered = modules.map(|tests| tests.into_iter().enumerate());
+    let mut tests = Vec::from_iter(numbered.into_iter().flatten());
+    tests.sort_by_key(|&(turn, _)| turn);
+    harness::run_at_once(AT_ONCE, tests.into_iter().map(|(_, test)| test))
 }

@@ -3,7 +3,9 @@
 use lb_tests::Protocol::Tcp;
 use lb_tests::{Family, Lab, Protocol, Proxy, SETTLE, Source, eventually};
 
-pub fn the_master_loses_power() {
+lb_tests::tests![the_master_loses_power];
+
+fn the_master_loses_power() {
     let lab = Lab::builder()
         .nodes(3)
         .source(Source::Files)

@@ -5,7 +5,9 @@ use std::process::Command;
 
 use lb_tests::{SETTLE, agent_binary, eventually, output_of};
 
-pub fn the_table_is_raised_as_by_kube_proxy() {
+lb_tests::tests![the_table_is_raised_as_by_kube_proxy];
+
+fn the_table_is_raised_as_by_kube_proxy() {
     let prepare = "mkdir /objects /sys/fs/cgroup/agent && mount -t bpf bpf /sys/fs/bpf && modprobe nf_conntrack";
     output_of(Command::new("sh").args(["-c", prepare]), "").unwrap();
     let read =

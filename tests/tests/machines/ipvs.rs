@@ -8,7 +8,9 @@ use lb_tests::{
 };
 use serde_json::{Value, json};
 
-pub fn migrate_under_traffic() {
+lb_tests::tests![migrate_under_traffic];
+
+fn migrate_under_traffic() {
     let lab = Lab::builder().nodes(2).proxy(Proxy::None);
     let lab = lab
         .proxy_on(1, Proxy::KubeProxy("ipvs", &["--ipvs-scheduler=lc"]))

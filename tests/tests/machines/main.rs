@@ -1,5 +1,4 @@
-//! What only another kernel or processor can show, in QEMU. `LAB_ROWS=text` runs only the scenes and
-//! rows whose names contain the text.
+//! What only another kernel or processor can show, in QEMU. A test's name begins with its guest's.
 
 mod arm64;
 #[expect(dead_code, reason = "the suite compat uses the rest")]
@@ -23,44 +22,52 @@ mod uplinks;
 #[path = "../compat/world.rs"]
 mod world;
 
+use std::iter::once;
+use std::process::ExitCode;
+
+use lb_tests::harness::{self, Group};
 use lb_tests::{Guest, Lab, Proxy, Source};
 
-macro_rules! guests {
-    ($($name:ident: $guest:expr, $work:expr;)*) => {$(
-        #[test]
-        fn $name() {
-            $guest.run(stringify!($name), $work);
-        }
-    )*};
+fn main() -> ExitCode {
+    let sctp = |lab| once(table::group(lab, &[sctp::ROWS]));
+    let holdfast = Lab::builder()
+        .source(Source::Files)
+        .proxy(Proxy::holdfast_with(&["--health=off"]));
+    let guests = [
+        Guest::linux("6.1")
+            .on_arm64()
+            .running(once(packet::group()).chain(arm64::tests()))
+            .named("arm64_packets_and_story"),
+        Guest::linux("6.1")
+            .with_neighbours()
+            .running([devices()])
+            .named("devices_on_6_1"),
+        Guest::linux("6.12")
+            .with_neighbours()
+            .running([devices()])
+            .named("devices_on_6_12"),
+        Guest::linux("6.1")
+            .with_kubernetes()
+            .running(ipvs::tests())
+            .named("ipvs_migration"),
+        Guest::linux("6.1")
+            .running(sctp(holdfast).chain(conntrack::tests()))
+            .named("sctp_under_holdfast"),
+        Guest::linux("6.1")
+            .with_kubernetes()
+            .running(sctp(Lab::builder().proxy(Proxy::Nftables)))
+            .named("sctp_under_kube_proxy"),
+    ];
+    harness::run(guests.into_iter().chain(package::tests()))
 }
 
-guests! {
-    arm64_packets_and_story: Guest::linux("6.1").on_arm64(), || {
-        packet::run();
-        arm64::the_master_loses_power();
-    };
-    devices_on_6_1: Guest::linux("6.1").with_neighbours(), devices;
-    devices_on_6_12: Guest::linux("6.12").with_neighbours(), devices;
-    ipvs_migration: Guest::linux("6.1").with_kubernetes(), ipvs::migrate_under_traffic;
-    sctp_under_holdfast: Guest::linux("6.1"), || {
-        let lab = Lab::builder().source(Source::Files);
-        table::run(lab.proxy(Proxy::holdfast_with(&["--health=off"])), &[sctp::ROWS]);
-        conntrack::the_table_is_raised_as_by_kube_proxy();
-    };
-    sctp_under_kube_proxy: Guest::linux("6.1").with_kubernetes(), || {
-        table::run(Lab::builder().proxy(Proxy::Nftables), &[sctp::ROWS]);
-    };
-}
-
-fn devices() {
-    stage::play(
-        &[
-            tunnels::SCENES,
-            plugins::SCENES,
-            uplinks::SCENES,
-            entry::SCENES,
-            firewalld::SCENES,
-        ]
-        .concat(),
-    );
+fn devices() -> Group {
+    let scenes = [
+        tunnels::SCENES,
+        plugins::SCENES,
+        uplinks::SCENES,
+        entry::SCENES,
+        firewalld::SCENES,
+    ];
+    stage::group(&scenes.concat())
 }

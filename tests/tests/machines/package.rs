@@ -8,6 +8,8 @@ use lb_tests::{agent_binary, output_of, tool};
 use serde_json::Value;
 use tempfile::TempDir;
 
+lb_tests::tests![the_image_and_the_tarballs_hold_the_agents_that_were_tested];
+
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 fn unpack(archive: &Path) -> TempDir {
@@ -17,7 +19,6 @@ fn unpack(archive: &Path) -> TempDir {
     folder
 }
 
-#[test]
 fn the_image_and_the_tarballs_hold_the_agents_that_were_tested() {
     let dist = Path::new(env!("CARGO_MANIFEST_DIR")).join("../target/dist");
     let image = unpack(&dist.join(format!("holdfast-{VERSION}.oci.tar")));

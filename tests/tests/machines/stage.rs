@@ -1,8 +1,6 @@
 //! Two nodes that scenes rebuild under one running agent, since starting one is slow in emulation.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::time::Instant;
-
+use lb_tests::harness::{Group, Test};
 use lb_tests::{
     Family, Host, Lab, Node, Pod, Protocol, Proxy, SETTLE, Service, Shape, Source, eventually,
 };
@@ -30,20 +28,10 @@ pub struct Stage {
     pub lab: Lab,
 }
 
-pub fn play(scenes: &[Scene]) {
-    let (stage, filter) = (Stage::new(), std::env::var("LAB_ROWS").unwrap_or_default());
-    let mut failed = Vec::<&str>::new();
-    for (name, scene) in scenes.iter().filter(|(name, _)| name.contains(&filter)) {
-        let start = Instant::now();
-        let passed = catch_unwind(AssertUnwindSafe(|| scene(&stage))).is_ok();
-        let verdict = if passed { "ok" } else { "FAILED" };
-        println!(
-            "{verdict:>6} {:5.1} s  {name}",
-            start.elapsed().as_secs_f32()
-        );
-        failed.extend((!passed).then_some(*name));
-    }
-    assert!(failed.is_empty(), "failed: {failed:?}");
+/// A test for every scene. They run in this order, on one stage.
+pub fn group(scenes: &[Scene]) -> Group {
+    let tests = scenes.iter().map(|&(name, scene)| Test::new(name, scene));
+    Group::sharing(Stage::new, tests)
 }
 
 impl Stage {

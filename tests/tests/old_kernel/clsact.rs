@@ -6,6 +6,8 @@ use std::fs;
 use aya::programs::loaded_programs;
 use lb_tests::{Family, Lab, Protocol, Proxy, Shape, Source};
 
+lb_tests::tests![connections_outlive_the_agent];
+
 const PROGRAMS: [&str; 17] = [
     "lb_ingress",
     "lb_egress",
@@ -26,7 +28,7 @@ const PROGRAMS: [&str; 17] = [
     "lb_announce",
 ];
 
-pub fn connections_outlive_the_agent() {
+fn connections_outlive_the_agent() {
     // The tunnel has no Ethernet header, which takes programs of its own.
     let lab = Lab::builder()
         .nodes(2)
@@ -78,7 +80,6 @@ pub fn connections_outlive_the_agent() {
             let server = connection.ask().map(|answer| answer.server);
             assert_eq!(server.as_deref(), Ok("backend"), "{when}: {connection:?}");
         }
-        println!("{:>6}  ClusterIP and NodePort through clsact, {when}", "ok");
     };
     expect_service("at first");
     node.proxy().kill();

@@ -5,10 +5,11 @@ mod clsact;
 #[path = "../packet/suite/mod.rs"]
 mod packet;
 
-#[test]
-fn linux_6_1() {
-    lb_tests::Guest::linux("6.1").run("linux_6_1", || {
-        packet::run();
-        clsact::connections_outlive_the_agent();
-    });
+use std::process::ExitCode;
+
+use lb_tests::{Guest, harness};
+
+fn main() -> ExitCode {
+    let groups = [packet::group()].into_iter().chain(clsact::tests());
+    harness::run([Guest::linux("6.1").running(groups).named("linux_6_1")])
 }

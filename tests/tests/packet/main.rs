@@ -3,7 +3,6 @@
 
 mod suite;
 
-#[test]
-fn packets() {
-    suite::run();
+fn main() -> std::process::ExitCode {
+    lb_tests::harness::run([suite::group()])
 }

@@ -1,4 +1,4 @@
-//! The cases. The suite `old_kernel` runs them too.
+//! The cases. The suites `old_kernel` and `machines` run them too.
 //!
 //! Every case runs in both families. They share one agent, since verifying its programs takes far
 //! longer than all the cases together.
@@ -15,9 +15,10 @@ mod rig;
 mod translation;
 mod wire;
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Once;
 
 use lb_tests::Family;
+use lb_tests::harness::{Group, Test};
 
 use self::rig::{Hooks, Rig};
 
@@ -31,9 +32,9 @@ macro_rules! cases {
 }
 use cases;
 
-pub fn run() {
-    let rig = Rig::start();
-    let tables = [
+/// Every case in each family, named like `packets::the_newest_flow_never_makes_way::IPv6`.
+pub fn group() -> Group {
+    let first = [
         translation::CASES,
         forwarding::CASES,
         retry::CASES,
@@ -42,31 +43,30 @@ pub fn run() {
         flows::CASES,
         ports::CASES,
     ];
-    let mut failures = run_cases(&rig, &tables.concat());
-
-    rig.node().proxy().stop();
-    rig.start_agent(&["--direct-forwarding=off", "--max-recent-flows=16"]);
-    let tables = [
+    let last = [
         forwarding::WITH_DIRECT_FORWARDING_OFF,
         races::WITH_TWO_BUCKETS,
     ];
-    failures.extend(run_cases(&rig, &tables.concat()));
-    assert!(failures.is_empty(), "failed: {failures:#?}");
+    let tests = tests(first.concat(), |_| ()).chain(tests(last.concat(), restart_agent));
+    Group::sharing(Rig::start, tests).named("packets")
 }
 
-/// Returns the names of the cases that failed.
-fn run_cases(rig: &Rig, cases: &[Case]) -> Vec<String> {
-    rig.node().enter(|| {
-        let hooks = rig.hooks();
-        let mut failures = Vec::new();
-        for (name, case) in cases {
-            for family in Family::BOTH {
-                let name = format!("{name} ({})", family.name());
-                let passed = catch_unwind(AssertUnwindSafe(|| case(rig, &hooks, family))).is_ok();
-                println!("{:>6}  {name}", if passed { "ok" } else { "FAILED" });
-                failures.extend((!passed).then_some(name));
-            }
-        }
-        failures
+/// Gives the agent the flags that the last cases need, unless an earlier one of them has.
+fn restart_agent(rig: &Rig) {
+    static RESTART: Once = Once::new();
+    RESTART.call_once(|| {
+        rig.node().proxy().stop();
+        rig.start_agent(&["--direct-forwarding=off", "--max-recent-flows=16"]);
+    });
+}
+
+fn tests(cases: Vec<Case>, prepare: fn(&Rig)) -> impl Iterator<Item = Test<Rig>> {
+    cases.into_iter().flat_map(move |(name, case)| {
+        Family::BOTH.map(|family| {
+            Test::new(format!("{name}::{}", family.name()), move |rig: &Rig| {
+                prepare(rig);
+                rig.node().enter(|| case(rig, &rig.hooks(), family));
+            })
+        })
     })
 }
