@@ -1,98 +1,139 @@
 //! `cargo xtask test`
 
+mod clippy;
+mod executables;
+mod plan;
+mod progress;
+
 use std::path::Path;
 use std::process::Command;
 use std::thread;
 
 use anyhow::{Result, ensure};
 
+use self::executables::Executables;
+use self::plan::{LONGER_TIER, NEEDING_THE_RELEASE, Plan, QUICK_SUITE, Step};
+use self::progress::Progress;
 use crate::architecture::Architecture;
 use crate::cargo::Artifact;
-use crate::{cargo, dist, guests, kubelet, lab, layers, released, setup, shell, tools};
+use crate::{cargo, dist, guests, kubelet, layers, released, setup, shell, tools};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Run only the tests whose names contain this, or the lab suite of this name, and no lints
-    filter: Option<String>,
+    /// `quick` for the tier that needs no root, a suite's name, or text in the names of tests. What
+    /// follows goes to the tests, as in `compat affinity --skip vxlan` or `packet --list`
+    #[arg(value_name = "NAME", trailing_var_arg = true)]
+    words: Vec<String>,
 }
 
-/// The suites that take many minutes, and run only when they are named.
-const LONGER_TIER: [&str; 2] = ["rates", "machines"];
-const NEEDING_THE_RELEASE: [&str; 2] = ["resilience", "upgrade"];
-
 pub fn run(args: &Args) -> Result<()> {
-    let filter = args.filter.as_deref();
-    if filter.is_none() {
-        shell::step("rustfmt");
-        shell::run(&mut cargo::command("fmt --all --check"))?;
-        shell::step("The layers of lb-ebpf");
-        layers::check(&cargo::workspace().join("lb-ebpf/src"))?;
-    }
-    shell::step("Unit tests of xtask");
-    shell::run(cargo::command("test -p xtask").args(filter))?;
-    tools::rust_source()?;
-
-    let failed = thread::scope(|scope| {
-        let release = scope.spawn(|| in_idle_time(released::prepare));
-        let lints = filter
-            .is_none()
-            .then(|| scope.spawn(|| in_idle_time(clippy)));
-        let artifacts = build()?;
-        let agent = cargo::agent(&artifacts)?;
-        package(&agent, filter == Some("machines"))?;
-        shell::step("Examples in documentation");
-        shell::run(cargo::release(Architecture::native(), "test --doc")?.args(filter))?;
-
-        let mut tests: Vec<_> = artifacts
-            .iter()
-            .filter(|artifact| artifact.is_test)
-            .filter(|test| !LONGER_TIER.contains(&&*test.name) || filter == Some(&test.name))
-            .collect();
-        tests.sort_by_key(|test| (test.is_suite, &test.name));
-        let mut take = |names: &[&str]| {
-            Vec::from_iter(tests.extract_if(.., |test| names.contains(&&*test.name)))
-        };
-        let (late, emulated) = (take(&NEEDING_THE_RELEASE), take(&["old_kernel"]));
-        let run = |tests: &[_]| run_tests(tests, &agent, filter);
-
-        let mut failed = run(&tests)?;
-        release.join().expect("no panic")?;
-        // The emulator keeps one core busy, and these suites mostly wait.
-        for names in side_by_side(|| run(&late), || run(&emulated)) {
-            failed.extend(names?);
-        }
-        if let Some(Err(error)) = lints.map(|lints| lints.join().expect("no panic")) {
-            eprintln!("{error:#}");
-            failed.push("clippy".into());
-        }
-        anyhow::Ok(failed)
-    })?;
-    ensure!(failed.is_empty(), "failed: {}", failed.join(", "));
+    let plan = Plan::new(&args.words, &executables::suite_names()?)?;
+    let progress = Progress::new(plan.steps.clone());
+    let result = run_steps(&plan, &progress);
+    shell::step("Summary");
+    eprint!("{progress}");
+    result?;
+    let failures = progress.failures();
+    ensure!(failures.is_empty(), "failed: {}", failures.join(", "));
     Ok(())
 }
 
-/// Builds the programs and the tests, and meanwhile fetches their tools.
-fn build() -> Result<Vec<Artifact>> {
-    let native = Architecture::native();
-    let build = || {
-        shell::step("Building the agent and the tests");
-        let mut artifacts = cargo::build(cargo::release(native, "build --bins --test *")?)?;
-        // Built as the agent itself is, its unit tests would take twice as long to compile.
-        let mut unit_tests = cargo::release(native, "test --no-run --lib --bins")?;
-        for setting in ["opt-level=1", "codegen-units=16"] {
-            unit_tests.arg(format!(
-                "--config=profile.release.package.lb-agent.{setting}"
-            ));
+fn run_steps(plan: &Plan, progress: &Progress) -> Result<()> {
+    progress.require(&Step::Rustfmt, || {
+        shell::run(&mut cargo::command("fmt --all --check"))
+    })?;
+    progress.require(&Step::Layers, || {
+        layers::check(&cargo::workspace().join("lb-ebpf/src"))
+    })?;
+    tools::rust_source()?;
+
+    thread::scope(|scope| {
+        let release = scope
+            .spawn(|| progress.require(&Step::ReleasedAgent, || in_idle_time(released::prepare)));
+        let artifacts = progress.run(&Step::Build, || {
+            // This comes before Clippy, which keeps the folder of debug builds locked for long.
+            let mut artifacts = cargo::build(cargo::command("test --no-run -p xtask"))?;
+            scope.spawn(|| progress.attempt(&Step::Clippy, || in_idle_time(clippy::run)));
+            artifacts.extend(match plan.is_quick {
+                true => build(QUICK_SUITE)?,
+                false => build_and_fetch()?,
+            });
+            Ok(artifacts)
+        })?;
+        let tests = Executables::new(artifacts, &plan.arguments)?;
+        drop_unmatched(plan, progress, &tests)?;
+        let with_arm64 = plan.suites().any(|suite| suite == "machines");
+        progress.require(&Step::Package, || package(&tests.agent, with_arm64))?;
+        progress.attempt(&Step::Examples, || tests.run_examples());
+        progress.attempt(&Step::UnitTests, || tests.run_unit_tests());
+
+        let run = |suites: &[&str]| {
+            for &suite in suites {
+                progress.attempt(&Step::Suite(suite.into()), || match plan.is_quick {
+                    true => tests.run_quick_tests(),
+                    false => tests.run_suite(suite),
+                });
+            }
+        };
+        let mut suites = Vec::from_iter(plan.suites());
+        let mut take =
+            |names: &[&str]| Vec::from_iter(suites.extract_if(.., |suite| names.contains(suite)));
+        let (late, emulated) = (take(&NEEDING_THE_RELEASE), take(&["old_kernel"]));
+        run(&suites);
+        release.join().expect("no panic")?;
+        // The emulator keeps one core busy, and these suites mostly wait.
+        side_by_side(|| run(&late), || run(&emulated));
+        Ok(())
+    })
+}
+
+/// Takes out the steps in which the filter matches no test, and fails if that leaves none.
+fn drop_unmatched(plan: &Plan, progress: &Progress, tests: &Executables) -> Result<()> {
+    if plan.arguments.is_empty() {
+        return Ok(());
+    }
+    let mut any_match = false;
+    for step in &plan.steps {
+        match tests.has_match(step)? {
+            Some(true) => any_match = true,
+            Some(false) => progress.set_unmatched(step),
+            None => {}
         }
-        artifacts.extend(cargo::build(unit_tests)?);
-        Ok(artifacts)
-    };
+    }
+    ensure!(
+        any_match,
+        "no test matches `{}` (the suites {} are searched only when their name comes first)",
+        plan.arguments.join(" "),
+        LONGER_TIER.join(" and ")
+    );
+    Ok(())
+}
+
+/// Builds the programs, the unit tests, and the suites whose names match a pattern. Whichever
+/// suites those are, Cargo chooses the same features, so all tiers share what is built.
+fn build(suites: &str) -> Result<Vec<Artifact>> {
+    let native = Architecture::native();
+    let programs = cargo::release(native, &format!("build --bins --test {suites}"))?;
+    let mut artifacts = cargo::build(programs)?;
+    // Built as the agent itself is, its unit tests would take twice as long to compile.
+    let mut unit_tests = cargo::release(native, "test --no-run --lib --bins")?;
+    for setting in ["opt-level=1", "codegen-units=16"] {
+        unit_tests.arg(format!(
+            "--config=profile.release.package.lb-agent.{setting}"
+        ));
+    }
+    artifacts.extend(cargo::build(unit_tests)?);
+    Ok(artifacts)
+}
+
+/// Builds everything, and meanwhile fetches the lab's tools.
+fn build_and_fetch() -> Result<Vec<Artifact>> {
     let fetch = || {
         setup::prepare_lab()?;
         kubelet::prepare()?;
         guests::prepare().map(|()| Vec::new())
     };
-    let [artifacts, fetched] = side_by_side(build, fetch);
+    let [artifacts, fetched] = side_by_side(|| build("*"), fetch);
     fetched.and(artifacts)
 }
 
@@ -114,57 +155,10 @@ fn side_by_side<T: Send>(first: impl FnOnce() -> T, second: impl FnOnce() -> T +
     })
 }
 
-/// Returns the names of those that failed.
-fn run_tests(tests: &[&Artifact], agent: &Path, filter: Option<&str>) -> Result<Vec<String>> {
-    let mut failed = Vec::new();
-    for test in tests {
-        let mut command = if test.is_suite {
-            shell::step(format_args!("Suite {}", test.name));
-            lab::command(&test.path, agent)?
-        } else {
-            shell::step(format_args!("Unit tests of {}", test.name));
-            Command::new(&test.path)
-        };
-        command
-            .current_dir(&test.package)
-            .args(filter.filter(|&filter| filter != test.name));
-        if shell::run(&mut command).is_err() {
-            failed.push(test.name.clone());
-        }
-    }
-    Ok(failed)
-}
-
 /// Leaves the calling thread, and the processes that it starts, only the time that tests leave idle.
 fn in_idle_time(work: fn() -> Result<()>) -> Result<()> {
     let thread = std::fs::read_link("/proc/thread-self")?;
     let mut renice = Command::new("renice");
     shell::read(renice.args(["-n", "19", "-p"]).args(thread.file_name()))?;
     work()
-}
-
-/// Prints nothing unless it has a complaint.
-fn clippy() -> Result<()> {
-    // With the target named, it finds the kernel programs built already.
-    let triple = Architecture::native().triple();
-    let host = cargo::command(&format!(
-        "clippy --all-targets --target {triple} -- -D warnings"
-    ));
-    let mut kernel = cargo::command(
-        "clippy -p lb-ebpf -p lb-floor --target bpfel-unknown-none -Zbuild-std=core --profile bpf -- -D warnings",
-    );
-    kernel
-        .env("RUSTC_BOOTSTRAP", "1")
-        .envs(tools::rust_source()?.map(|path| ("__CARGO_TESTS_ONLY_SRC_ROOT", path)));
-
-    for mut clippy in [host, kernel] {
-        let output = clippy.output()?;
-        ensure!(
-            output.status.success(),
-            "{}",
-            String::from_utf8_lossy(&output.stderr)
-        );
-    }
-    shell::step("Clippy has no complaint");
-    Ok(())
 }

@@ -82,10 +82,11 @@ fn it_reads_a_folder_and_needs_no_privileges() {
     );
 
     let mut command = Command::new(program);
-    command
-        .uid(NOBODY)
-        .gid(NOBODY)
-        .args(["plan", "--node-name", "worker-1", "--from-file"]);
+    // The quick tier runs this test as a user who has no privileges to give up.
+    if nix::unistd::geteuid().is_root() {
+        command.uid(NOBODY).gid(NOBODY);
+    }
+    command.args(["plan", "--node-name", "worker-1", "--from-file"]);
     let output = command.arg(folder.path()).output().unwrap();
     assert_eq!(
         text(&output.stdout),
