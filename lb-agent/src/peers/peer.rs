@@ -61,6 +61,8 @@ pub struct Peer {
     /// `None` if only an earlier agent has met it.
     pub session: Option<Session>,
     heard_at: Moment,
+    /// When the whole node was last found to be out of reach, by health too.
+    unreachable_at: Moment,
     /// When a probe was last sent, and when one last passed.
     probed_at: Moment,
     passed_at: Option<Moment>,
@@ -108,6 +110,7 @@ impl Peer {
             obstacle: (!is_welcoming).then_some(Obstacle::Unwelcome),
             session: None,
             heard_at: now,
+            unreachable_at: Moment::LONG_AGO,
             probed_at: Moment::LONG_AGO,
             passed_at: None,
             failures: 0,
@@ -153,7 +156,7 @@ impl Peer {
     }
 
     /// Brings its presence and its obstacle up to date.
-    pub fn judge(&mut self, now: Moment) {
+    pub fn judge(&mut self, census: &Census, now: Moment) {
         let is_gone = now.since(self.heard_at) >= GONE;
         if is_gone && self.silence(now) >= GONE {
             self.member.presence = Presence::Silent;
@@ -161,7 +164,14 @@ impl Peer {
             self.member.presence = Presence::AgentDown;
         }
         let lags = (self.disagreement).is_some_and(|(_, since)| self.heard_at.since(since) >= LAG);
-        self.obstacle = (is_gone.then_some(Obstacle::NoAgent))
+        // A node that is out of reach says nothing about its agent, and masquerade would not reach
+        // it either. Flows that were masqueraded as a split heals would die with this node.
+        let had_agent = self.obstacle != Some(Obstacle::NoAgent);
+        if had_agent && !self.is_heard(now) && census.silent.contains(&self.id) {
+            self.unreachable_at = now;
+        }
+        let lacks_agent = is_gone && now.since(self.unreachable_at) >= SUSPICIOUS;
+        self.obstacle = (lacks_agent.then_some(Obstacle::NoAgent))
             .or((!self.is_welcoming).then_some(Obstacle::Unwelcome))
             .or(lags.then_some(Obstacle::OtherBackends));
     }

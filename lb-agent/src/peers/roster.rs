@@ -181,7 +181,7 @@ impl Roster {
             Body::Introduction { offer, .. } if is_newest => peer.member.offer = offer,
             _ => {}
         }
-        peer.judge(now);
+        peer.judge(&self.census, now);
         if is_hello && !peer.is_welcoming {
             self.challenge(from, now);
         }
@@ -300,7 +300,7 @@ impl Roster {
         let mut quiet = Vec::new();
         for peer in self.peers.values_mut() {
             quiet.extend(peer.take_probe(now).then_some(peer.member.address));
-            peer.judge(now);
+            peer.judge(&self.census, now);
             if !peer.is_dead && peer.has_died(&self.census, self.settings.dead_after, now) {
                 peer.is_dead = true;
                 self.actions.push_back(Action::Mourn(peer.member.mac));

@@ -166,6 +166,30 @@ fn a_node_is_dead_only_if_its_kernel_is_silent_too_and_others_are_heard() {
 }
 
 #[test]
+fn an_agent_is_not_blamed_while_health_cannot_reach_its_node_either() {
+    let obstacles =
+        |segment: &Segment| Vec::from_iter(segment.rosters[0].peers().map(|peer| peer.obstacle));
+    let mut segment = Segment::new(4);
+    // Health still reaches the third, by another network.
+    segment.rosters[0].set_census(Census {
+        silent: ["n1", "n2"].map(NodeId::of).into(),
+        ..Census::default()
+    });
+    segment.cut.insert(0);
+    segment.stopped.insert(2);
+    segment.run(seconds(10));
+    assert_eq!(obstacles(&segment), [None, None, Some(Obstacle::NoAgent)]);
+
+    segment.cut.clear();
+    segment.rosters[0].set_census(Census::default());
+    for _ in 0..40 {
+        segment.run(STEP);
+        assert_eq!(obstacles(&segment)[0], None);
+    }
+    assert_eq!(obstacles(&segment), [None, Some(Obstacle::NoAgent), None]);
+}
+
+#[test]
 fn replays_bring_back_neither_a_dead_node_nor_its_earlier_session() {
     let mut segment = Segment::new(3);
     segment.run(seconds(2));

@@ -6,7 +6,7 @@ use lb_tests::Protocol::Tcp;
 use lb_tests::network::NODES;
 use lb_tests::takeover::{Mover, Takeover};
 use lb_tests::{Failure, Family, Host, Lab, Proxy, SETTLE, Source, eventually, lab_path};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::holders::{ANNOUNCE, wait_for_holders};
 use crate::routed::{from_files, wait_for_owners};
@@ -33,6 +33,28 @@ fn connections_outlive_the_holder_its_return_without_an_agent_and_a_restart_of_a
         node.wait_for_proxy();
     }
     assert_eq!(older.broken(), 0);
+}
+
+/// The holder has not heard the other agents for longer than it waits for one.
+#[test]
+fn connections_that_open_as_a_split_heals_outlive_the_holder() {
+    let story = Takeover::stage(from_files(), Proxy::holdfast(), Mover::Holdfast);
+    let holder = story.holder();
+    story.route_by(Some(holder));
+    wait_for_owners(holder, 2);
+    holder.cut_off();
+    eventually("the holder has lost the others", SETTLE, || {
+        let status: Value = holder.agent().json("status");
+        let peers = status["segment"]["peers"].as_array().unwrap();
+        peers.iter().all(|peer| peer["presence"] == "silent")
+    });
+    holder.restore();
+    let connections = story.open(CONNECTIONS);
+
+    story.route_by(None);
+    story.wait_for_holder();
+    story.cut_power();
+    assert_eq!(connections.broken(), 0);
 }
 
 #[test]
