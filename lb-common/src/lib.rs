@@ -11,6 +11,7 @@ mod address;
 mod announce;
 mod checksum;
 mod direct;
+mod evidence;
 mod flow;
 #[cfg(test)]
 mod golden;
@@ -18,11 +19,11 @@ pub mod hash;
 pub mod lifecycle;
 pub mod maps;
 mod node;
-mod observe;
 mod record;
 pub mod sctp;
 mod service;
 mod socket;
+mod telemetry;
 mod time;
 pub mod young;
 
@@ -30,18 +31,19 @@ pub use address::{Address, Family, Ipv4};
 pub use announce::{Announcer, Sighting, Stance, Voice};
 pub use checksum::Delta;
 pub use direct::{Handoff, Inquiry, Mac, NodeId, Peer};
+pub use evidence::{ClientKey, Exchanges, Failure, Suspect, Traffic};
 pub use flow::{Flow, FlowFlags, FlowKey, FragmentKey, Hook, NextHop, Phase, Ports, Tuple};
 pub use node::{
     CachedRoute, ClusterIp, HOST_LINK_MAC, Interface, NodePorts, Role, RouteKey, Settings, State,
     SubnetKey,
 };
-pub use observe::{ClientKey, Counter, Exchanges, Failure, Suspect, Trace, Traffic, Usage};
 pub use record::Record;
 pub use service::{
     Affinity, AffinityKey, Audience, Backend, Frontend, FrontendKey, L4Address, Masquerade,
     MemberKey, SlotKey, SourceKey,
 };
 pub use socket::{Connection, DatagramKey};
+pub use telemetry::{Counter, Trace, Usage};
 pub use time::Ticks;
 
 /// The version of the pinned maps' layout, kept in `lb_layout`.

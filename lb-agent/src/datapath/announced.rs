@@ -19,7 +19,7 @@ use super::{
         Maps,
         table::{Map, Table, reconcile},
     },
-    network, observe, sys,
+    network, rings, sys,
 };
 
 /// As many as `lb_sightings` holds, so that a flood cannot keep the reader from its other work.
@@ -71,7 +71,7 @@ impl AnnouncedAddresses {
     /// What was heard while no agent ran is out of date, and is dropped. It needs a runtime.
     pub fn sightings(&self) -> Result<Sightings> {
         let ring = RingBuf::try_from(self.maps.aya(maps::SIGHTINGS)?)?;
-        let mut sightings = Sightings(observe::register(ring)?);
+        let mut sightings = Sightings(rings::register(ring)?);
         sightings.take().for_each(drop);
         Ok(sightings)
     }

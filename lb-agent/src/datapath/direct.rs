@@ -18,7 +18,7 @@ use super::{
         Maps,
         table::{Map, Table, reconcile},
     },
-    observe::Inquiries,
+    rings::Inquiries,
     state::Shared,
 };
 

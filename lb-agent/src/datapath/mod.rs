@@ -3,6 +3,7 @@
 mod announced;
 mod cleanup;
 mod cluster_ips;
+mod counters;
 mod direct;
 mod encode;
 mod flows;
@@ -13,13 +14,13 @@ mod load;
 mod lock;
 mod maps;
 mod network;
-mod observe;
 mod open;
 mod options;
 mod pins;
 mod placements;
 mod preflight;
 mod remains;
+mod rings;
 mod services;
 mod sockets;
 mod state;
@@ -43,15 +44,16 @@ pub use self::services::{ServiceMaps as SimulatedMaps, fake::Kernel as Simulated
 pub use self::{
     announced::{AnnouncedAddresses, Sightings},
     cleanup::{Removed, cleanup},
+    counters::{COUNTERS, Tally},
     direct::DirectMaps,
     flows::{FlowInfo, FlowTables, Surveyor},
     network::{Groups, InterfaceStatus, Network, NodeSockets, TcStatus, XdpStatus},
-    observe::{COUNTERS, Decision, Rings, Tally},
     options::{Options, PinOptions, Switch, cidr},
     remains::Remains,
+    rings::{Decision, Rings},
 };
 use self::{
-    flows::SharedReport, leftovers::Leftover, maps::Maps, observe::Counters, pins::Pins,
+    counters::Counters, flows::SharedReport, leftovers::Leftover, maps::Maps, pins::Pins,
     placements::Placements, services::ServiceMaps, sockets::SocketHooks, state::Shared,
     traffic::TrafficNotes, usage::UsageMap, vips::Vips,
 };

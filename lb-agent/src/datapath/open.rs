@@ -21,12 +21,12 @@ use tokio::sync::{mpsc, watch};
 use super::{
     AnnouncedAddresses, Datapath, FlowTables, Network, Options, Rings, Surveyor,
     cluster_ips::ClusterIps,
+    counters::Counters,
     flows::{self, SharedReport},
     leftovers::{self, Leftover},
     load, lock,
     maps::{Inheritance, is_young},
     network,
-    observe::Counters,
     pins::Pins,
     placements::Placements,
     preflight,

@@ -18,8 +18,8 @@ use lb_common::{
 use super::{FlowTables, pressure::Pressure, young::Sweeper};
 use crate::datapath::{
     Fill,
+    counters::Counters,
     maps::{ManagedMap, Maps},
-    observe::Counters,
     state::Shared,
 };
 use crate::problem::Problem;
