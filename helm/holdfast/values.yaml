@@ -12,7 +12,8 @@ nodePortAddresses:
 # Masquerade pods' traffic to ClusterIPs too, as kube-proxy's masqueradeAll does.
 masqueradeAll: false
 
-# The settings that kube-proxy makes for the rest of the node. A zero leaves a setting alone.
+# The settings that kube-proxy makes for the rest of the node. A zero for maxPerCore leaves the
+# table's size alone, and 0s leaves a timeout alone.
 conntrack:
   maxPerCore: 32768
   min: 131072
@@ -88,7 +89,8 @@ health:
   # Whether Services may ask for HTTP and gRPC probes.
   applicationProbes: true
 
-# Room in the kernel's tables. `lb-agent status` names the one to raise.
+# Room in the kernel's tables. `lb-agent status` says when one of the first five is too small. The
+# others drop their oldest entries.
 sizes:
   maxFrontends: 65536
   maxBackends: 262144
@@ -97,6 +99,12 @@ sizes:
   maxRecentFlows: 32768
   maxAffinities: 16384
   maxSockets: 16384
+  maxHandoffs: 65536
+
+# Events on Services for evictions, returns, resets and frontends that cannot be served. The agents
+# then get a second role, which lets them write Events.
+events:
+  enabled: false
 
 # error, warn, info or debug.
 logLevel: info

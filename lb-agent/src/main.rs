@@ -11,6 +11,7 @@ mod announce;
 mod cli;
 mod datapath;
 mod doctor;
+mod events;
 mod health;
 mod model;
 mod netlink;

@@ -14,6 +14,7 @@ HOLDFAST_DIRECT_FORWARDING: {{ ternary "on" "off" .Values.directForwarding | quo
 HOLDFAST_XDP: {{ .Values.xdp.mode | quote }}
 HOLDFAST_XDP_INTERFACE: {{ join "," .Values.xdp.interfaces | quote }}
 HOLDFAST_HEALTH: {{ .Values.health.mode | quote }}
+HOLDFAST_EVENTS: {{ ternary "on" "" (default false (.Values.events).enabled) | quote }}
 HOLDFAST_LOG_LEVEL: {{ .Values.logLevel | quote }}
 HOLDFAST_LOG_FORMAT: {{ ternary "json" "" (eq (.Values.logFormat | default "") "json") | quote }}
 HOLDFAST_HEALTHZ_BIND_ADDRESS: {{ include "holdfast.address" (list (include "holdfast.healthzAddress" .) .Values.healthz.port) | quote }}

@@ -79,6 +79,7 @@ impl Agent {
             }
             Effect::FetchNode(name) => hint(Hint::FetchNode(name)),
             Effect::LearnApiservers(addresses) => hint(Hint::Apiservers(addresses)),
+            Effect::Record(notice) => hint(Hint::Event(notice)),
             Effect::Save(snapshot) => outputs.saver.start(*snapshot),
             Effect::ReviewReadiness => self.publish_readiness(),
             Effect::ReleaseMemory => allocator::release_free_memory(),

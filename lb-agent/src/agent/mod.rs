@@ -5,6 +5,7 @@ mod allocator;
 mod effects;
 mod metrics;
 mod peers;
+mod report;
 mod saver;
 mod start;
 mod trace;

@@ -38,6 +38,7 @@ pub enum Source {
 
 pub struct Config {
     pub source: Source,
+    pub writes_events: bool,
     pub node_name: String,
     pub state_dir: PathBuf,
     pub datapath: datapath::Options,
@@ -74,10 +75,14 @@ pub async fn run(config: Config) -> Result<()> {
     let (apiserver, files) = match config.source {
         Source::Apiserver(credentials) => {
             let (name, status) = (node_name.clone(), source_status.clone());
-            (
-                Some(apiserver::spawn(credentials, name, change_sender, status)),
-                None,
-            )
+            let hints = apiserver::spawn(
+                credentials,
+                name,
+                change_sender,
+                status,
+                config.writes_events,
+            );
+            (Some(hints), None)
         }
         Source::Files(manifests) => (None, Some((manifests, change_sender))),
     };

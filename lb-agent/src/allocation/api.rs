@@ -6,7 +6,6 @@ use anyhow::{Context, Result};
 use hyper::StatusCode;
 use k8s_openapi::api::{coordination, core::v1};
 use kube::{
-    Resource,
     api::{GetParams, Patch, PatchParams, PostParams},
     core::Request,
 };
@@ -19,19 +18,11 @@ use super::{
 };
 use crate::{
     model::Name,
-    source::apiserver::{Connection, follower::Failure},
+    source::apiserver::{Connection, collection, follower::Failure},
 };
 
 const COMPONENT: &str = "holdfast-allocator";
 const RESERVATIONS_ANNOTATION: &str = "holdfast.lb/reservations";
-
-pub fn collection<K: Resource<DynamicType = ()>>(namespace: Option<&str>) -> Request {
-    Request::new(K::url_path(&(), namespace))
-}
-
-fn has_status(failure: &Failure, status: StatusCode) -> bool {
-    matches!(failure, Failure::Refused { code, .. } if *code == status)
-}
 
 /// The Lease as this allocator last read or wrote it.
 pub struct Lease {
@@ -47,7 +38,7 @@ impl Lease {
         let (namespace, short_name) = name.parts();
         let request = Self::collection(name).get(short_name, &GetParams::default());
         let object: Value = match connection.call(request).await {
-            Err(failure) if has_status(&failure, StatusCode::NOT_FOUND) => json!({
+            Err(failure) if failure.has_status(StatusCode::NOT_FOUND) => json!({
                 "apiVersion": "coordination.k8s.io/v1",
                 "kind": "Lease",
                 "metadata": { "namespace": namespace, "name": short_name },
@@ -84,9 +75,9 @@ impl Lease {
                 object,
                 reservations,
             })),
-            Err(failure) if has_status(&failure, StatusCode::CONFLICT) => Ok(None),
+            Err(failure) if failure.has_status(StatusCode::CONFLICT) => Ok(None),
             // It exists by now, and so the apiserver demands a version.
-            Err(failure) if is_new && has_status(&failure, StatusCode::UNPROCESSABLE_ENTITY) => {
+            Err(failure) if is_new && failure.has_status(StatusCode::UNPROCESSABLE_ENTITY) => {
                 Ok(None)
             }
             Err(failure) => Err(failure).with_context(|| format!("cannot write the Lease {name}")),
@@ -110,7 +101,7 @@ pub async fn send(connection: &Connection, write: &Write) -> Outcome {
         return Outcome::Done;
     };
     // The Service has changed or gone, which the watch will tell, or the Event exists already.
-    if has_status(&failure, StatusCode::CONFLICT) || has_status(&failure, StatusCode::NOT_FOUND) {
+    if failure.has_status(StatusCode::CONFLICT) || failure.has_status(StatusCode::NOT_FOUND) {
         return Outcome::Done;
     }
     tracing::warn!("{}: a write has failed: {failure}", write.service);

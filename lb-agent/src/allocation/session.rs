@@ -21,7 +21,7 @@ use super::{
 use crate::{
     health::Clock,
     model::Name,
-    source::apiserver::{Connection, Credentials, Watched},
+    source::apiserver::{Connection, Credentials, Watched, collection},
 };
 
 /// Changes are gathered for so long, since each plan reads every Service.
@@ -80,8 +80,8 @@ impl Allocator {
         // In this order, the lists show the outcome of every reservation that the Lease has dropped.
         let lease = Lease::read(&connection, lease).await?;
         let (services, nodes) = (
-            api::collection::<v1::Service>(None),
-            api::collection::<v1::Node>(None),
+            collection::<v1::Service>(None),
+            collection::<v1::Node>(None),
         );
         let (cluster, changed) = (RefCell::new(Cluster::default()), Notify::new());
         let on_service = |event: Watched<wire::Service>| {

@@ -3,14 +3,14 @@ use std::{
     path::PathBuf,
 };
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Args;
 use hyper::Uri;
 
 use super::{NodeName, StateDir, logging::Logging};
 use crate::{
     agent::{self, Config, Source},
-    datapath,
+    datapath::{self, Switch},
     health::{self, Mode},
     peers,
     source::{apiserver::Credentials, files::Manifests},
@@ -54,13 +54,22 @@ pub struct Run {
     #[arg(long, env = "HOLDFAST_METRICS_BIND_ADDRESS", value_name = "IP[:PORT]", default_value = "127.0.0.1:10249", value_parser = bind_address::<METRICS_PORT>)]
     metrics_bind_address: SocketAddr,
 
+    /// Tell of evictions, returns, resets and unserved frontends in Events on the Service; needs the right to write Events
+    #[arg(
+        long,
+        env = "HOLDFAST_EVENTS",
+        value_name = "SWITCH",
+        default_value = "off"
+    )]
+    events: Switch,
+
     #[command(flatten)]
     logging: Logging,
 
     #[command(flatten, next_help_heading = "Datapath")]
     datapath: datapath::Options,
 
-    /// What to do about backends that are found dead
+    /// What to do about backends that fail
     #[arg(
         long,
         env = "HOLDFAST_HEALTH",
@@ -80,6 +89,11 @@ pub struct Run {
 impl Run {
     pub async fn execute(self) -> Result<()> {
         self.datapath.validate()?;
+        let writes_events = self.events == Switch::On;
+        ensure!(
+            self.from_file.is_empty() || !writes_events,
+            "--events=on needs an apiserver, and --from-file uses none"
+        );
         self.logging.start();
 
         let source = if self.from_file.is_empty() {
@@ -91,6 +105,7 @@ impl Run {
         };
         agent::run(Config {
             source,
+            writes_events,
             node_name: self.node.get()?,
             state_dir: self.state.state_dir,
             datapath: self.datapath,

@@ -308,7 +308,7 @@ impl Case<'_> {
             settings,
         } = *self;
         if let Some(probes) = evidence.probes.filter(|probes| probes.passes > 0) {
-            // A backend that flaps must stay good for longer each time.
+            // A backend that flaps stays out for longer each time.
             let is_rested =
                 now.since(standing.since) >= settings.interval * (standing.backoff() - 1);
             return if probes.passes >= settings.rise && is_rested {

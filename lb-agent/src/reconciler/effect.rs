@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use crate::{
     announce::Wanted,
+    events::Notice,
     health::{Outcome, Probe, Survey},
     model::{Backend, Frontend, Name, NodeName, Replaces, SocketAddress},
     routing::{HealthCheck, Placements},
@@ -50,6 +51,8 @@ pub enum Effect {
     /// Much has been freed.
     ReleaseMemory,
     Count(Tally),
+    /// Something that is worth an Event.
+    Record(Notice),
 }
 
 /// An occurrence that has a metric.

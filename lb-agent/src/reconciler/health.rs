@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use super::{Effect, Reconciler, Tally, Urgency};
 use crate::{
     datapath::Switch,
+    events::Reason,
     health::{
         Complaint, Errand, Event, Found, Life, Mode, Moment, Monitor, Observer, Outcome, Probe,
         State, Survey,
@@ -156,6 +157,7 @@ impl Reconciler {
                     "would reset"
                 };
                 tracing::info!(connections, "{verb} the connections to {backend}");
+                self.record_action(&backend, Reason::ConnectionsReset, None);
             }
             Event::Woke(..) => {}
             Event::NeedSiblings(backend) => {
@@ -213,6 +215,7 @@ impl Reconciler {
                 );
                 self.effects
                     .push_back(Effect::Count(Tally::Eviction(cause.name())));
+                self.record_action(backend, Reason::BackendEvicted, Some(cause.name()));
             }
             (State::Evicted(_), _) => {
                 tracing::info!(
@@ -221,8 +224,28 @@ impl Reconciler {
                     "restored {backend}: {evidence}"
                 );
                 self.effects.push_back(Effect::Count(Tally::Restoration));
+                self.record_action(backend, Reason::BackendRestored, None);
             }
             _ => tracing::info!(services, "{backend} is {}: {evidence}", to.name()),
+        }
+    }
+
+    /// Tells each Service that health has acted for. It has not while it only observes.
+    fn record_action(&mut self, backend: &Backend, reason: Reason, cause: Option<&str>) {
+        if self.mode() != Mode::Enforce {
+            return;
+        }
+        let node = (self.router.placement(backend)).and_then(|it| it.node.as_ref());
+        let place = node.map(|node| format!(" on {node}")).unwrap_or_default();
+        let cause = cause.map(|cause| format!(" ({cause})")).unwrap_or_default();
+        for service in self.router.users_of(backend).to_vec() {
+            if self
+                .cluster
+                .service(&service)
+                .is_some_and(|it| !it.health_off)
+            {
+                self.record(&service, reason, format!("{backend}{place}{cause}"));
+            }
         }
     }
 
@@ -252,21 +275,33 @@ impl Reconciler {
 
     fn on_check_verdict(&mut self, service: &Name, target: &Backend, complaint: Option<Complaint>) {
         let (services, address) = (service.as_str(), target.address);
-        let tally = if let Some(complaint) = complaint {
+        let (tally, reason, detail) = if let Some(complaint) = complaint {
             tracing::warn!(
                 services,
                 reason = CHECK_FAILED,
                 "{} {address}: the application probe {complaint}",
                 self.eviction_verb()
             );
-            Tally::Eviction(CHECK_FAILED)
+            let detail = format!("{address} ({CHECK_FAILED})");
+            (
+                Tally::Eviction(CHECK_FAILED),
+                Reason::BackendEvicted,
+                detail,
+            )
         } else {
             tracing::info!(
                 services,
                 "restored {address}: the application probe no longer fails"
             );
-            Tally::Restoration
+            (
+                Tally::Restoration,
+                Reason::BackendRestored,
+                address.to_string(),
+            )
         };
+        if self.mode() == Mode::Enforce {
+            self.record(service, reason, detail);
+        }
         self.effects.push_back(Effect::Count(tally));
         self.router.touch(service);
         self.count_verdict();

@@ -24,6 +24,7 @@ pub use self::{
 };
 use crate::{
     announce::{Catalogue, Scope, Wanted},
+    events::{Notice, Reason},
     health::{Mode, Moment, Monitor, Observer, SavedHealth, Settings},
     model::{Cluster, Frontend, Name, Node, NodeName, Overflow, SocketAddress},
     routing::{DirectReturn, Router, Update},
@@ -160,7 +161,12 @@ impl Reconciler {
             Update::Placements(backends) => Effect::Place(service.clone(), backends),
             Update::HealthCheck(check) => Effect::HealthCheck(service.clone(), check),
             Update::CheckTargets(targets) => return self.set_check_targets(service, targets, now),
-            Update::Conflict(conflict) => return tracing::warn!("{conflict}"),
+            Update::Conflict(conflict) => {
+                tracing::warn!("{conflict}");
+                // Whoever may read the loser's Events need not learn of other namespaces.
+                let detail = format!("{} belongs to another Service", conflict.frontend);
+                Effect::Record(Notice::new(&conflict.loser, Reason::CannotServe, detail))
+            }
         };
         self.effects.push_back(effect);
     }
@@ -173,6 +179,7 @@ impl Reconciler {
             tracing::warn!(
                 "Service {service}: every backend of {address} is evicted, so all are in use"
             );
+            self.record(service, Reason::AllBackendsEvicted, address);
         }
     }
 
@@ -194,8 +201,15 @@ impl Reconciler {
             .insert(address, (service.clone(), overflow))
             .is_none()
         {
-            tracing::error!("{}", overflow.problem(&service, &address));
+            let problem = overflow.problem(&service, &address);
+            tracing::error!("{problem}");
+            self.record(&service, Reason::CannotServe, problem);
         }
+    }
+
+    fn record(&mut self, service: &Name, reason: Reason, detail: impl ToString) {
+        let notice = Notice::new(service, reason, detail);
+        self.effects.push_back(Effect::Record(notice));
     }
 
     /// Room may have come free in the maps.

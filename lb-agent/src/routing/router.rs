@@ -374,6 +374,11 @@ impl Router {
         self.users.get(backend).map_or(&[], |users| users)
     }
 
+    pub fn placement(&self, backend: &Backend) -> Option<&Placement> {
+        let user = self.users_of(backend).first()?;
+        self.routed.get(user)?.placement(backend)
+    }
+
     /// Other backends of the same Services, on the same port.
     pub fn siblings_of(&self, backend: &Backend) -> impl Iterator<Item = Backend> {
         let services = self

@@ -120,7 +120,7 @@ metrics! {
     dead_backends: Gauge = "Evicted backends that have been silent for so long that their sessions have moved",
     deaths: Counter = "Verdicts that declared a backend dead",
     failing_checks: Gauge = "Addresses that fail a Service's application probe",
-    unprobeable_nodes: Gauge = "Nodes that have never answered this one's probes",
+    unprobeable_nodes: Gauge = "Nodes that do not answer this one's probes, and are not taken for silent",
     restorations: Counter = "Verdicts that brought an evicted backend back",
     probes: Labelled<Counter> ["outcome"] = "Probes of backends and nodes",
 

@@ -34,6 +34,7 @@ fn everything() -> Value {
             "directReturn": true,
             "segmentInterface": "eth1",
         },
+        "events": { "enabled": true },
         "peers": { "port": 7946 },
         "image": { "repository": "example.com/holdfast", "digest": format!("sha256:{:064}", 0) },
         "metrics": {
@@ -120,6 +121,7 @@ fn values_become_variables_that_the_agent_knows() {
         ("HOLDFAST_DIRECT_RETURN", "true"),
         ("HOLDFAST_SEGMENT_INTERFACE", "eth1"),
         ("HOLDFAST_PEER_PORT", "7946"),
+        ("HOLDFAST_EVENTS", "on"),
     ] {
         assert_eq!(variables[name], value);
     }
@@ -205,7 +207,7 @@ fn a_routed_pool_is_allocated_and_not_announced() {
 }
 
 #[test]
-fn only_a_pool_brings_the_right_to_write_and_only_to_the_allocator() {
+fn only_a_pool_and_events_bring_a_right_to_write() {
     let writers = |values: &Value| {
         let objects = all_objects(values);
         let writes = |role: &&Value| {
@@ -222,15 +224,21 @@ fn only_a_pool_brings_the_right_to_write_and_only_to_the_allocator() {
         };
         Vec::from_iter(objects.iter().filter(writes).map(account))
     };
-    assert_eq!(writers(&everything()), ["holdfast-allocator"; 2]);
-    for patch in [
-        json!({ "loadBalancer": { "pool": [] } }),
-        json!({ "cleanup": true }),
+    const ALLOCATOR: &str = "holdfast-allocator";
+    assert_eq!(writers(&required()), [""; 0]);
+    for (patch, expected) in [
+        (
+            json!({ "events": { "enabled": false } }),
+            &[ALLOCATOR; 2][..],
+        ),
+        (json!({ "loadBalancer": { "pool": [] } }), &["holdfast"]),
+        (json!({ "cleanup": true }), &[]),
     ] {
         let mut values = everything();
         json_patch::merge(&mut values, &patch);
-        assert_eq!(writers(&values), Vec::<Value>::new(), "{patch}");
-        assert!(!render(&values).contains_key("Deployment"), "{patch}");
+        assert_eq!(writers(&values), expected, "{patch}");
+        let has_allocator = render(&values).contains_key("Deployment");
+        assert_eq!(has_allocator, expected.contains(&ALLOCATOR), "{patch}");
     }
 }
 

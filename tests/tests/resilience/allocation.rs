@@ -5,13 +5,11 @@ use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 
-use lb_tests::{
-    Daemon, Lab, Proxy, SETTLE, agent_binary, eventually, lab_path, output_of, tool, write_file,
-};
+use lb_tests::{Daemon, Lab, Proxy, SETTLE, agent_binary, eventually, lab_path};
 use serde_json::{Value, json};
 
-const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../helm/holdfast");
-const SERVICES: &str = "/api/v1/namespaces/default/services";
+use crate::admin::{Admin, SERVICES};
+
 const CLASS: &str = "example.com/other";
 /// The first is the node's own address, so three are left to give.
 const SMALL_POOL: &str = "192.168.50.10-192.168.50.13,2001:db8:1::/64";
@@ -19,8 +17,8 @@ const SMALL_POOL: &str = "192.168.50.10-192.168.50.13,2001:db8:1::/64";
 #[test]
 fn the_life_of_a_pool() {
     let w = World::start();
-    let start = w.get(SERVICES)["metadata"]["resourceVersion"].clone();
-    w.helm(
+    let start = w.admin().get(SERVICES)["metadata"]["resourceVersion"].clone();
+    w.admin().helm(
         "install",
         &format!("--set loadBalancer.pool={{{SMALL_POOL}}}"),
     );
@@ -31,13 +29,15 @@ fn the_life_of_a_pool() {
     those_that_wait_are_told_once_and_served_in_time(&w, &allocator);
     allocator.stop();
 
-    w.helm("upgrade", "--set loadBalancer.pool={198.51.100.0/24}");
+    w.admin()
+        .helm("upgrade", "--set loadBalancer.pool={198.51.100.0/24}");
     assert_eq!(w.peer_key(), key, "an upgrade has changed the key");
     let allocator = w.start_allocator(&[]);
     a_write_that_may_yet_succeed_keeps_its_address(&w);
     a_stalled_allocator_completes_only_what_is_still_current(&w, &allocator);
     // It must make the Lease anew, with no more rights than it has.
-    w.kubectl("-n kube-system delete lease holdfast-allocator", "");
+    w.admin()
+        .kubectl("-n kube-system delete lease holdfast-allocator", "");
     two_allocators_serve_a_crowd(&w);
     no_address_was_ever_given_twice(&w, start.as_str().unwrap());
     w.expect("requested", &["192.168.50.13"]);
@@ -71,7 +71,7 @@ fn services_get_what_they_ask_for(w: &World) {
     });
     w.create("annotated", annotated);
     w.expect("annotated", &["2001:db8:1::80", "192.168.50.12"]);
-    w.expect_event("annotated", "AddressAssigned");
+    w.admin().expect_event("annotated", "AddressAssigned");
 }
 
 fn those_that_wait_are_told_once_and_served_in_time(w: &World, allocator: &Daemon) {
@@ -83,19 +83,20 @@ fn those_that_wait_are_told_once_and_served_in_time(w: &World, allocator: &Daemo
     ];
     for (name, request, reason) in waiting {
         w.create(name, json!({ "spec": { "loadBalancerIP": request } }));
-        w.expect_event(name, reason);
+        w.admin().expect_event(name, reason);
     }
 
     allocator.kill();
-    w.kubectl("delete service annotated", "");
+    w.admin().kubectl("delete service annotated", "");
     allocator.start();
     w.expect("envious", &["192.168.50.12"]);
     w.expect("both", &["192.168.50.11", "2001:db8:1::1"]);
-    w.kubectl(r#"patch service both -p {"spec":{"type":"ClusterIP"}}"#, "");
+    w.admin()
+        .kubectl(r#"patch service both -p {"spec":{"type":"ClusterIP"}}"#, "");
     w.expect("any", &["192.168.50.11"]);
 
     for (name, _, reason) in waiting {
-        assert_eq!(w.events(name, reason).len(), 1, "{reason}");
+        assert_eq!(w.admin().events(name, reason).len(), 1, "{reason}");
     }
     for name in ["both", "foreign", "garbled", "outside"] {
         w.expect(name, &[]);
@@ -105,14 +106,14 @@ fn those_that_wait_are_told_once_and_served_in_time(w: &World, allocator: &Daemo
 /// The second allocator has read the Lease before the first one reserves an address. It serves
 /// another class, so only the Lease can tell it that the address is spoken for.
 fn a_write_that_may_yet_succeed_keeps_its_address(w: &World) {
-    w.kubectl("delete service foreign", "");
+    w.admin().kubectl("delete service foreign", "");
     let second = w.start_allocator(&[&format!("--load-balancer-class={CLASS}")]);
     w.refuse_the_status_of_stuck();
-    w.kubectl(
+    w.admin().kubectl(
         r#"patch service stuck -p {"spec":{"type":"LoadBalancer"}}"#,
         "",
     );
-    let event = w.expect_event("stuck", "StatusRefused");
+    let event = w.admin().expect_event("stuck", "StatusRefused");
     assert!(
         event["message"].to_string().contains("not today"),
         "{event}"
@@ -128,13 +129,14 @@ fn a_write_that_may_yet_succeed_keeps_its_address(w: &World) {
 /// It wakes with two writes to retry. If the outdated one succeeds, the history shows a move.
 fn a_stalled_allocator_completes_only_what_is_still_current(w: &World, allocator: &Daemon) {
     w.create("stuck-too", json!({}));
-    w.expect_event("stuck-too", "StatusRefused");
+    w.admin().expect_event("stuck-too", "StatusRefused");
     allocator.pause();
-    w.kubectl(
+    w.admin().kubectl(
         r#"patch service stuck-too -p {"spec":{"loadBalancerIP":"198.51.100.250"}}"#,
         "",
     );
-    w.kubectl("delete validatingadmissionpolicybinding stuck", "");
+    w.admin()
+        .kubectl("delete validatingadmissionpolicybinding stuck", "");
     eventually("the policy is lifted", SETTLE, || {
         w.touch_the_status_of_stuck()
     });
@@ -188,7 +190,6 @@ fn ingress(service: &Value) -> Vec<String> {
     entries.into_iter().flatten().map(address).collect()
 }
 
-/// An apiserver with no controllers, so the chart's pods never start.
 struct World {
     lab: Lab,
 }
@@ -200,49 +201,24 @@ impl World {
         Self { lab }
     }
 
-    fn run(&self, program: &str, args: &[&str], input: &str) -> Result<String, String> {
-        let mut command = self.lab.router().command(tool(program));
-        command.env_clear().env("HOME", lab_path("home"));
-        command.env("KUBECONFIG", lab_path("admin.kubeconfig"));
-        output_of(command.args(args), input)
-    }
-
-    #[track_caller]
-    fn kubectl(&self, args: &str, input: &str) -> String {
-        let args = Vec::from_iter(args.split(' '));
-        self.run("kubectl", &args, input).unwrap()
-    }
-
-    fn helm(&self, verb: &str, values: &str) {
-        let required = "--set=apiServers={https://192.0.2.1:6443}";
-        let mut args = vec![verb, "holdfast", CHART, "-n", "kube-system", required];
-        args.extend(values.split(' '));
-        self.run("helm", &args, "").unwrap();
-    }
-
-    fn get(&self, path: &str) -> Value {
-        let (status, body) = self.lab.control_plane().get("admin", path).unwrap();
-        assert_eq!(status, 200, "{body}");
-        serde_json::from_str(&body).unwrap()
+    fn admin(&self) -> Admin<'_> {
+        Admin(&self.lab)
     }
 
     fn peer_key(&self) -> String {
-        let secret = self.get("/api/v1/namespaces/kube-system/secrets/holdfast-peer-key");
+        let secret = self
+            .admin()
+            .get("/api/v1/namespaces/kube-system/secrets/holdfast-peer-key");
         secret["data"]["key"].as_str().unwrap().to_owned()
     }
 
     /// Runs what the Deployment's pod would, as its user, and waits until it has read the cluster.
     fn start_allocator(&self, flags: &[&str]) -> Arc<Daemon> {
         let path = "/apis/apps/v1/namespaces/kube-system/deployments/holdfast-allocator";
-        let pod = &self.get(path)["spec"]["template"]["spec"];
+        let pod = &self.admin().get(path)["spec"]["template"]["spec"];
         let text = |value: &Value| value.as_str().unwrap().to_owned();
 
         let account = text(&pod["serviceAccountName"]);
-        let token = self.kubectl(&format!("-n kube-system create token {account}"), "");
-        let mut config: Value =
-            serde_json::from_slice(&fs::read(lab_path("kubeconfig")).unwrap()).unwrap();
-        config["users"][0]["user"]["token"] = token.trim().into();
-        let kubeconfig = write_file("allocator.kubeconfig", config.to_string());
 
         let container = &pod["containers"][0];
         let variables = container["env"].as_array().unwrap().iter();
@@ -251,7 +227,7 @@ impl World {
         );
         args.push(agent_binary().display().to_string());
         args.push(text(&container["command"][1]));
-        args.push(format!("--kubeconfig={}", kubeconfig.display()));
+        args.push(self.admin().flag_of(&account));
         args.extend(flags.iter().map(ToString::to_string));
         // A log is named after its host, so the second allocator has another.
         let host = if flags.is_empty() {
@@ -298,7 +274,7 @@ kind: ValidatingAdmissionPolicyBinding
 metadata: {name: stuck}
 spec: {policyName: stuck, validationActions: [Deny]}
 ";
-        self.kubectl("create --validate=false -f -", policy);
+        self.admin().kubectl("create --validate=false -f -", policy);
         eventually("the policy is in force", SETTLE, || {
             (self.touch_the_status_of_stuck()).is_err_and(|error| error.contains("not today"))
         });
@@ -306,11 +282,12 @@ spec: {policyName: stuck, validationActions: [Deny]}
 
     fn touch_the_status_of_stuck(&self) -> Result<String, String> {
         let args = "patch service stuck --subresource=status --dry-run=server -p {}";
-        self.run("kubectl", &Vec::from_iter(args.split(' ')), "")
+        self.admin()
+            .run("kubectl", &Vec::from_iter(args.split(' ')), "")
     }
 
     fn addresses(&self, service: &str) -> Vec<String> {
-        ingress(&self.get(&format!("{SERVICES}/{service}")))
+        ingress(&self.admin().get(&format!("{SERVICES}/{service}")))
     }
 
     #[track_caller]
@@ -319,24 +296,6 @@ spec: {policyName: stuck, validationActions: [Deny]}
             let found = self.addresses(service);
             (found == addresses).then_some(()).ok_or(found)
         });
-    }
-
-    /// Those that `kubectl describe` would show.
-    fn events(&self, service: &str, reason: &str) -> Vec<Value> {
-        let uid = &self.get(&format!("{SERVICES}/{service}"))["metadata"]["uid"];
-        let events = self.get(&format!(
-            "/api/v1/namespaces/default/events?fieldSelector=reason={reason},\
-             involvedObject.kind=Service,involvedObject.name={service},involvedObject.uid={}",
-            uid.as_str().unwrap()
-        ));
-        events["items"].as_array().unwrap().clone()
-    }
-
-    #[track_caller]
-    fn expect_event(&self, service: &str, reason: &str) -> Value {
-        eventually(&format!("{service} has the Event {reason}"), SETTLE, || {
-            self.events(service, reason).pop()
-        })
     }
 }
 

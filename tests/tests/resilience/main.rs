@@ -1,11 +1,13 @@
 //! What can go wrong around the agent, while traffic flows.
 
+mod admin;
 mod allocation;
 mod apiserver;
 mod bad_input;
 mod capacity;
 mod contract;
 mod credentials;
+mod events;
 mod fake_apiserver;
 mod floods;
 mod flow_tables;

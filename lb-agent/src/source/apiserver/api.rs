@@ -23,10 +23,16 @@ use tokio::time::timeout;
 use super::{
     follower::{Failure, Reply, Topic},
     http::{self, Status},
+    recorder::Recorder,
 };
 use crate::{
-    model::{Change, NodeName},
-    source::{SharedStatus, convert::Kind, wire},
+    events::{Notice, Reason},
+    model::{Change, Name, NodeName},
+    source::{
+        SharedStatus,
+        convert::{Converted, Kind},
+        wire,
+    },
 };
 
 const PROXIED: &str = "!service.kubernetes.io/service-proxy-name,!service.kubernetes.io/headless";
@@ -43,6 +49,7 @@ pub struct Api {
     pub client: Client,
     pub own_node: NodeName,
     pub status: SharedStatus,
+    pub recorder: Option<Recorder>,
 }
 
 #[derive(Deserialize)]
@@ -212,8 +219,25 @@ impl Api {
         let mut json = serde_json::Deserializer::from_str(object.get());
         let converted = kind.convert(&mut json, || identify(object));
         (converted.warnings.iter()).for_each(|warning| self.status.skipped(warning));
+        if let (Kind::Service, Some(recorder)) = (kind, &self.recorder) {
+            notices(&converted, object).for_each(|notice| recorder.record(notice));
+        }
         converted.change
     }
+}
+
+/// What the owner of a Service should know of how it was read.
+fn notices(converted: &Converted, service: &RawValue) -> impl Iterator<Item = Notice> {
+    let reason = match converted.change {
+        Some(_) => Reason::SettingIgnored,
+        None => Reason::CannotServe,
+    };
+    converted.warnings.iter().map(move |warning| {
+        let wire::Identity {
+            namespace, name, ..
+        } = identify(service);
+        Notice::new(&Name::new(&namespace, &name), reason, warning)
+    })
 }
 
 fn identify(object: &RawValue) -> wire::Identity {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use hyper::Request;
 use kube::{
-    Client,
+    Client, Resource,
     api::{ListParams, WatchParams},
     core::Request as Collection,
 };
@@ -26,7 +26,12 @@ const SERVER_TIMEOUT_SECONDS: u32 = 60;
 const TIMEOUT: Duration = Duration::from_secs(SERVER_TIMEOUT_SECONDS as u64 + 10);
 
 #[derive(Clone)]
-pub struct Connection(Client);
+pub struct Connection(pub(super) Client);
+
+/// What builds the requests for one kind of object.
+pub fn collection<K: Resource<DynamicType = ()>>(namespace: Option<&str>) -> Collection {
+    Collection::new(K::url_path(&(), namespace))
+}
 
 /// What a watch reports of an object.
 pub enum Watched<T> {

@@ -8,6 +8,7 @@ mod connection;
 mod credentials;
 pub mod follower;
 mod http;
+mod recorder;
 mod transport;
 
 use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
@@ -24,13 +25,15 @@ use tokio::{
 use self::{
     api::Api,
     follower::{Failure, Follower, Output, Reply, Request, Server, Ticket},
+    recorder::Recorder,
 };
 pub use self::{
-    connection::{Connection, Watched},
+    connection::{Connection, Watched, collection},
     credentials::Credentials,
 };
 use super::{SharedStatus, printable};
 use crate::{
+    events::Notice,
     health::Clock,
     model::{Change, NodeName},
 };
@@ -47,6 +50,8 @@ pub enum Hint {
     FetchNode(NodeName),
     /// The endpoints of `default/kubernetes`, to fall back on.
     Apiservers(Vec<SocketAddr>),
+    /// Tell of this in an Event, if Events are on.
+    Event(Notice),
 }
 
 enum Message {
@@ -71,6 +76,8 @@ struct Connector {
     credentials: Arc<Credentials>,
     own_node: NodeName,
     status: SharedStatus,
+    /// `None` without `--events`.
+    recorder: Option<Recorder>,
 }
 
 /// Follows the cluster for as long as the agent listens.
@@ -79,6 +86,7 @@ pub fn spawn(
     own_node: NodeName,
     changes: mpsc::Sender<Change>,
     status: SharedStatus,
+    writes_events: bool,
 ) -> mpsc::UnboundedSender<Hint> {
     let ((hint_sender, hints), (messages, inbox)) =
         (mpsc::unbounded_channel(), mpsc::channel(REPLY_QUEUE));
@@ -88,6 +96,7 @@ pub fn spawn(
         clock,
         connector: Connector {
             credentials: Arc::new(credentials),
+            recorder: writes_events.then(|| Recorder::spawn(own_node.clone())),
             own_node,
             status,
         },
@@ -127,6 +136,9 @@ impl Shell {
                 hint = hints.recv() => match hint? {
                     Hint::FetchNode(name) => self.follower.want_node(name, self.clock.now()),
                     Hint::Apiservers(addresses) => self.follower.learn(self.connector.credentials.urls_to_learn(&addresses)),
+                    Hint::Event(notice) => if let Some(recorder) = &self.connector.recorder {
+                        recorder.record(notice);
+                    },
                 },
                 message = inbox.recv() => self.on_message(message?),
                 () = sleep_until(due.unwrap_or_else(std::time::Instant::now).into()), if due.is_some() => {}
@@ -144,6 +156,9 @@ impl Shell {
                 Reply::Done
             }
         };
+        if let (Reply::NodeCount(count), Some(recorder)) = (&reply, &self.connector.recorder) {
+            recorder.set_node_count(*count);
+        }
         self.follower.on_reply(ticket, reply, self.clock.now());
     }
 
@@ -175,6 +190,10 @@ impl Shell {
                 .map(describe)
                 .inspect(|error| tracing::warn!("waiting for the apiserver at {error}"));
             self.logged = error.map(|(url, failure)| (url.clone(), failure.clone()));
+        }
+        if let Some(recorder) = &self.connector.recorder {
+            let api = self.api.as_ref().filter(|_| follower.is_connected());
+            recorder.set_connection(api.map(|api| Connection(api.client.clone())));
         }
         self.connector.status.edit(|status| {
             status.location = follower.server().url.to_string();
@@ -243,6 +262,7 @@ impl Connector {
             client: connect(&self.credentials, &server).await?,
             own_node: self.own_node,
             status: self.status,
+            recorder: self.recorder,
         })
     }
 

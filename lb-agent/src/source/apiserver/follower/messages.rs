@@ -94,6 +94,12 @@ pub enum Failure {
     CacheAhead,
 }
 
+impl Failure {
+    pub fn has_status(&self, status: hyper::StatusCode) -> bool {
+        matches!(self, Self::Refused { code, .. } if *code == status)
+    }
+}
+
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
