@@ -11,7 +11,7 @@ use crate::architecture::Architecture;
 use crate::{shell, system, tools};
 
 /// One selection for the agent and all tests, so that their dependencies are built once.
-const PACKAGES: &str = "-p lb-common -p lb-agent -p lb-tests";
+const PACKAGES: &str = "-p lb-common -p lb-agent -p kubectl-holdfast -p lb-tests";
 
 /// An executable that Cargo has built.
 pub struct Artifact {

@@ -10,12 +10,7 @@ use crate::architecture::Architecture;
 use crate::{cargo, shell, tools};
 
 /// Settings of the tests that must survive sudo.
-const PASSED_ON: &[&str] = &[
-    "LAB_SEED",
-    "LAB_ROWS",
-    "RUST_BACKTRACE",
-    "RUST_TEST_THREADS",
-];
+const PASSED_ON: &[&str] = &["LAB_SEED", "RUST_BACKTRACE", "RUST_TEST_THREADS"];
 
 #[derive(clap::Subcommand)]
 pub enum Command {

@@ -16,6 +16,7 @@ const PROGRAMS: &[(&str, &str)] = &[
     ("ethtool", "ethtool"),
     ("bpftool", "bpftool"),
     ("curl", "curl"),
+    ("jq", "jq"),
     ("depmod", "kmod"),
 ];
 

@@ -5,7 +5,6 @@ mod executables;
 mod plan;
 mod progress;
 
-use std::path::Path;
 use std::process::Command;
 use std::thread;
 
@@ -60,10 +59,15 @@ fn run_steps(plan: &Plan, progress: &Progress) -> Result<()> {
             });
             Ok(artifacts)
         })?;
+        let shipped = dist::Programs::among(&artifacts, Architecture::native())?;
         let tests = Executables::new(artifacts, &plan.arguments)?;
+        let shipped = dist::Programs {
+            agent: tests.agent.clone(),
+            ..shipped
+        };
         drop_unmatched(plan, progress, &tests)?;
         let with_arm64 = plan.suites().any(|suite| suite == "machines");
-        progress.require(&Step::Package, || package(&tests.agent, with_arm64))?;
+        progress.require(&Step::Package, || package(shipped, with_arm64))?;
         progress.attempt(&Step::Examples, || tests.run_examples());
         progress.attempt(&Step::UnitTests, || tests.run_unit_tests());
 
@@ -137,15 +141,15 @@ fn build_and_fetch() -> Result<Vec<Artifact>> {
     fetched.and(artifacts)
 }
 
-fn package(agent: &Path, with_arm64: bool) -> Result<()> {
-    let mut agents = vec![(Architecture::native(), agent.to_owned())];
+fn package(native: dist::Programs, with_arm64: bool) -> Result<()> {
+    let mut all = vec![native];
     if with_arm64 {
         guests::prepare_longer_tier()?;
         let programs = cargo::programs(Architecture::Arm64)?;
         guests::provide_arm64(&programs)?;
-        agents.push((Architecture::Arm64, cargo::find(&programs, "lb-agent")?));
+        all.push(dist::Programs::among(&programs, Architecture::Arm64)?);
     }
-    dist::build(&agents)
+    dist::build(&all)
 }
 
 fn side_by_side<T: Send>(first: impl FnOnce() -> T, second: impl FnOnce() -> T + Send) -> [T; 2] {

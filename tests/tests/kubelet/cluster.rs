@@ -1,8 +1,9 @@
 //! A lab of two nodes with kubelets, a scheduler and controllers, and its administrator's tools.
 
+use std::path::PathBuf;
 use std::process::Command;
-use std::thread;
 use std::time::Duration;
+use std::{env, thread};
 
 use lb_tests::network::PODS;
 use lb_tests::{Builder, Family, Lab, Node, lab_path, output_of, tool};
@@ -23,13 +24,20 @@ pub struct Cluster {
     // Dropped before the lab, whose files and cgroups they use.
     pub machines: Vec<Machine>,
     pub lab: Lab,
+    /// Where the tarballs are unpacked.
+    programs: [PathBuf; 2],
 }
 
 impl Cluster {
     pub fn start(lab: Builder) -> Self {
         let lab = lab.nodes(2).start();
         let machines = lab.nodes().iter().map(Machine::boot).collect();
-        let cluster = Self { machines, lab };
+        let programs = [package::unpack(), package::unpack_plugin()];
+        let cluster = Self {
+            machines,
+            lab,
+            programs,
+        };
         cluster.start_controller("kube-scheduler", &[]);
         cluster.start_controller(
             "kube-controller-manager",
@@ -141,14 +149,26 @@ impl Cluster {
         must(output_of(&mut helm, ""));
     }
 
-    fn command(&self, program: &str, args: &str) -> Command {
+    pub fn command(&self, program: &str, args: &str) -> Command {
         let mut command = self.lab.router().command(tool(program));
-        command
-            .env_clear()
-            .env("HOME", lab_path("home"))
-            .env("KUBECONFIG", lab_path("admin.kubeconfig"))
+        self.as_administrator(&mut command)
             .args(args.split_whitespace());
         command
+    }
+
+    /// Leaves a command only the environment of someone who has installed the packages' programs.
+    pub fn as_administrator<'a>(&self, command: &'a mut Command) -> &'a mut Command {
+        let tools = tool("kubectl").with_file_name("");
+        let system = env::var_os("PATH").unwrap();
+        let folders = self.programs.iter().cloned().chain([tools]);
+        command
+            .env_clear()
+            .env(
+                "PATH",
+                env::join_paths(folders.chain(env::split_paths(&system))).unwrap(),
+            )
+            .env("HOME", lab_path("home"))
+            .env("KUBECONFIG", lab_path("admin.kubeconfig"))
     }
 }
 

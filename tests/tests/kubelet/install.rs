@@ -11,7 +11,7 @@ use lb_tests::{Lab, Proxy, eventually, write_file};
 use crate::cluster::{Cluster, MASTER, PATIENCE, WORKER, must};
 use crate::footprint::{Footprint, Links};
 use crate::traffic::Clients;
-use crate::{monitoring, package};
+use crate::{manual, monitoring, package, plugin};
 
 #[test]
 fn a_release_from_install_to_uninstall() {
@@ -19,7 +19,7 @@ fn a_release_from_install_to_uninstall() {
     let before: Vec<_> = cluster.nodes().map(Footprint::of).collect();
 
     cluster.install(&format!(
-        "--values={} --set loadBalancer.pool={{{}-{}}}",
+        "--values={} --set events.enabled=true --set loadBalancer.pool={{{}-{}}}",
         package::values("kubeadm").display(),
         NODES.host(200).v4,
         NODES.host(209).v4,
@@ -35,9 +35,12 @@ fn a_release_from_install_to_uninstall() {
     pods_reach_services_by_name(&cluster);
     the_tools_work_through_exec(&cluster);
     the_role_is_part_of_kube_proxys(&cluster);
+    manual::its_commands_run(&cluster);
     an_upgrade_fails_no_connection(&cluster, &clients);
     monitoring::prometheus_has_what_the_chart_asks_for(&cluster);
     an_exposed_deployment_gets_an_address(&cluster);
+    plugin::all_nodes_are_asked_at_once(&cluster);
+    clients.reach(&everywhere);
 
     cluster.lab.node(MASTER).cut();
     clients.reach(&on_worker);
@@ -45,6 +48,11 @@ fn a_release_from_install_to_uninstall() {
     Clients::of(&cluster.lab, cluster.lab.node(WORKER), "newcomer").reach(&on_worker);
     cluster.lab.node(MASTER).restore();
     clients.reach(&everywhere);
+    eventually("kubectl describe tells of the evictions", PATIENCE, || {
+        let story = cluster.try_kubectl("describe service web")?;
+        let is_told = story.contains("BackendEvicted") && story.contains("BackendRestored");
+        is_told.then_some(()).ok_or(story)
+    });
 
     uninstalling_alone_removes_nothing(&cluster, &clients);
     cleanup_removes_everything(&cluster, &before);

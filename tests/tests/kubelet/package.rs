@@ -32,10 +32,22 @@ pub fn image() -> PathBuf {
 /// Unpacks the tarball among the lab's files and returns its folder.
 pub fn unpack() -> PathBuf {
     let name = format!("holdfast-{VERSION}-linux-amd64");
+    extract(&name, &lab_path(""));
+    lab_path(name)
+}
+
+/// The same, for the kubectl plugin.
+pub fn unpack_plugin() -> PathBuf {
+    let folder = lab_path("plugin");
+    fs::create_dir_all(&folder).unwrap();
+    extract(&format!("kubectl-holdfast-{VERSION}-linux-amd64"), &folder);
+    folder
+}
+
+fn extract(name: &str, folder: &Path) {
     let mut tar = Command::new("tar");
     tar.arg("-xf").arg(file(&format!("{name}.tar.gz")));
-    must(output_of(tar.current_dir(lab_path("")), ""));
-    lab_path(name)
+    must(output_of(tar.current_dir(folder), ""));
 }
 
 fn file(name: &str) -> PathBuf {

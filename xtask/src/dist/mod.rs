@@ -14,27 +14,40 @@ pub use archive::Archive;
 pub use image::Image;
 
 use crate::architecture::Architecture;
+use crate::cargo::Artifact;
 use crate::{cargo, kubelet, shell, tools};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
+const PLUGIN: &str = "kubectl-holdfast";
 const LICENSES: [&str; 2] = ["LICENSE-APACHE", "LICENSE-MIT"];
 /// Every node pulls the image before it has Services, so it is kept small.
 const LARGEST_IMAGE: usize = 20_000_000;
 
-/// An agent, and what it runs on.
-type Agent = (Architecture, PathBuf);
-
-pub fn run() -> Result<()> {
-    let agent = |architecture| {
-        let programs = cargo::programs(architecture)?;
-        Ok((architecture, cargo::find(&programs, "lb-agent")?))
-    };
-    let agents: Result<Vec<_>> = Architecture::ALL.into_iter().map(agent).collect();
-    build(&agents?)
+/// What is shipped for one architecture.
+pub struct Programs {
+    pub architecture: Architecture,
+    pub agent: PathBuf,
+    pub plugin: PathBuf,
 }
 
-/// Packages the agents into `target/dist`.
-pub fn build(agents: &[Agent]) -> Result<()> {
+impl Programs {
+    pub fn among(artifacts: &[Artifact], architecture: Architecture) -> Result<Self> {
+        Ok(Self {
+            architecture,
+            agent: cargo::find(artifacts, "lb-agent")?,
+            plugin: cargo::find(artifacts, PLUGIN)?,
+        })
+    }
+}
+
+pub fn run() -> Result<()> {
+    let programs = |architecture| Programs::among(&cargo::programs(architecture)?, architecture);
+    let all: Result<Vec<_>> = Architecture::ALL.into_iter().map(programs).collect();
+    build(&all?)
+}
+
+/// Packages the programs into `target/dist`.
+pub fn build(all: &[Programs]) -> Result<()> {
     let folder = cargo::workspace().join("target/dist");
     shell::step(format_args!("Packaging into {}", folder.display()));
     if folder.exists() {
@@ -42,16 +55,22 @@ pub fn build(agents: &[Agent]) -> Result<()> {
     }
     fs::create_dir_all(&folder)?;
 
-    for agent @ (architecture, program) in agents {
-        let release = format!("holdfast-{VERSION}-linux-{}", architecture.name());
+    for programs in all {
+        let suffix = format!("{VERSION}-linux-{}", programs.architecture.name());
+        let release = format!("holdfast-{suffix}");
         let path = |extension| folder.join(format!("{release}.{extension}"));
-        fs::write(path("tar.gz"), tarball(program, Path::new(&release))?)?;
-        fs::write(path("oci.tar"), image(std::slice::from_ref(agent))?)?;
+        fs::write(
+            path("tar.gz"),
+            tarball(&programs.agent, Path::new(&release))?,
+        )?;
+        fs::write(path("oci.tar"), image(std::slice::from_ref(programs))?)?;
+        let path = folder.join(format!("{PLUGIN}-{suffix}.tar.gz"));
+        fs::write(path, plugin_tarball(&programs.plugin)?)?;
     }
-    if agents.len() > 1 {
+    if all.len() > 1 {
         fs::write(
             folder.join(format!("holdfast-{VERSION}.oci.tar")),
-            image(agents)?,
+            image(all)?,
         )?;
     }
     package_chart(&folder)?;
@@ -70,21 +89,31 @@ fn tarball(agent: &Path, top: &Path) -> Result<Vec<u8>> {
     archive::gzip(&files.to_tar()?)
 }
 
-fn layer((architecture, agent): &Agent) -> Result<(Architecture, Archive)> {
+/// It has no top folder, so that the plugin can be unpacked straight into one on the `PATH`.
+fn plugin_tarball(plugin: &Path) -> Result<Vec<u8>> {
     let mut files = Archive::default();
-    files.program("usr/bin/lb-agent", agent)?;
+    files.program(PLUGIN, plugin)?;
+    for name in LICENSES {
+        files.copy(name, &cargo::workspace().join(name))?;
+    }
+    archive::gzip(&files.to_tar()?)
+}
+
+fn layer(programs: &Programs) -> Result<(Architecture, Archive)> {
+    let mut files = Archive::default();
+    files.program("usr/bin/lb-agent", &programs.agent)?;
     for name in LICENSES {
         let path = Path::new("usr/share/licenses/holdfast").join(name);
         files.copy(path, &cargo::workspace().join(name))?;
     }
-    Ok((*architecture, files))
+    Ok((programs.architecture, files))
 }
 
-fn image(agents: &[Agent]) -> Result<Vec<u8>> {
+fn image(all: &[Programs]) -> Result<Vec<u8>> {
     let image = Image {
         repository: "localhost/holdfast",
         tag: VERSION,
-        layers: agents.iter().map(layer).collect::<Result<_>>()?,
+        layers: all.iter().map(layer).collect::<Result<_>>()?,
         config: json!({
             "Entrypoint": ["lb-agent"],
             "Cmd": ["run"],
@@ -96,7 +125,7 @@ fn image(agents: &[Agent]) -> Result<Vec<u8>> {
         }),
     };
     let tar = image.to_tar()?;
-    let size = tar.len() / agents.len();
+    let size = tar.len() / all.len();
     ensure!(
         size <= LARGEST_IMAGE,
         "the image has {size} bytes, over the limit of {LARGEST_IMAGE}; is the agent a release build?"
