@@ -15,8 +15,8 @@ use crate::{
     model::{Backend, NodeName, Protocol},
 };
 
-/// A survey sees a connection only from its third second on.
-const REMOVAL_GRACE: Duration = Duration::from_secs(4);
+/// A survey sees a connection only from its third second on, and surely after this long.
+const UNSEEN_YOUTH: Duration = Duration::from_secs(4);
 /// Between surveys that can wait.
 const SLOW_SURVEY: Duration = Duration::from_secs(30);
 /// A survey takes at most this share of a core: for a verdict, and otherwise.
@@ -108,7 +108,7 @@ impl Monitor {
         self.regrade(backend);
         self.book_backend(backend, now);
         if !is_suspect {
-            let wait = REMOVAL_GRACE.max(self.suspects.cost * COST_FACTORS.1);
+            let wait = UNSEEN_YOUTH.max(self.suspects.cost * COST_FACTORS.1);
             self.suspects.schedule(*backend, now + wait);
         }
     }
@@ -329,6 +329,7 @@ impl Monitor {
             silence.surveys = 0;
         }
         self.suspects.silences.insert(*backend, Some(silence));
+        let has_none = found.open == 0 && now.since(silence.since) >= UNSEEN_YOUTH;
         let wait = if silence.life != before {
             let node = record.placement.node.as_ref();
             if let Some(node) = node.and_then(|node| self.nodes.get_mut(node)) {
@@ -340,7 +341,7 @@ impl Monitor {
             Duration::ZERO
         } else if is_held_back {
             (SURVEYS * gap).max(self.suspects.cost * COST_FACTORS.1)
-        } else if silence.is_dead() && (found.open == 0 || u32::from(silence.surveys) >= SURVEYS) {
+        } else if silence.is_dead() && (has_none || u32::from(silence.surveys) >= SURVEYS) {
             SLOW_SURVEY
         } else {
             gap

@@ -1,8 +1,8 @@
 //! When an evicted backend is declared dead.
 
-use super::world::{HERE, Reply, World, ms, secs};
+use super::world::{HERE, Reply, World, default_settings, ms, secs};
 use crate::{
-    health::{Life, State},
+    health::{Life, Monitor, Settings, State},
     model::{Backend, Placement, fixtures::tcp},
 };
 
@@ -36,6 +36,24 @@ fn it_takes_five_seconds_of_silence_in_a_cluster_of_any_size() {
         assert!(took >= secs(5), "{took:?}");
         assert_eq!(verdicts(&world), [RESET]);
     }
+}
+
+#[test]
+fn a_connection_that_is_too_young_for_the_survey_at_a_death_is_reset_soon_after() {
+    let mut world = World::new();
+    let settings = Settings {
+        dead_after: secs(2),
+        ..default_settings()
+    };
+    world.monitor = Monitor::new(settings, HERE.into());
+    let web = world.add(tcp("10.1.0.1", 80), "n1");
+    world.add(tcp("10.2.0.1", 80), "n2");
+    world.run(secs(10));
+    world.dead_nodes.insert("n1".into());
+    world.within(secs(5), |world| !world.deaths.is_empty());
+    world.run(secs(1));
+    world.pod(web).connections = 1;
+    world.within(secs(1), |world| world.woken_at.is_some());
 }
 
 #[test]

@@ -83,6 +83,8 @@ pub struct World {
     /// Every change into the evicted state.
     pub evictions: Vec<(Moment, Backend)>,
     pub deaths: Vec<(Moment, Backend, Life)>,
+    /// When the clients of a dead backend were first made to speak.
+    pub woken_at: Option<Moment>,
     pub probes_sent: BTreeMap<Subject, u32>,
     pub nodes_fetched: usize,
     notes: Notes,
@@ -111,6 +113,7 @@ impl World {
             condemned: BTreeSet::new(),
             evictions: Vec::new(),
             deaths: Vec::new(),
+            woken_at: None,
             probes_sent: BTreeMap::new(),
             nodes_fetched: 0,
             notes: Notes::default(),
@@ -292,6 +295,7 @@ impl World {
                 Some(Event::Suspect(backend, _) | Event::Cleared(backend)) => {
                     self.condemned.remove(&backend);
                 }
+                Some(Event::Woke(..)) => _ = self.woken_at.get_or_insert(self.now),
                 Some(Event::NeedSiblings(backend)) => {
                     let others = self.pods.keys().filter(|other| **other != backend);
                     self.monitor
