@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
-use clap::Args;
+use clap::{ArgAction, Args};
 use k8s_openapi::api::core::v1;
 use kube::{Client, Resource, api::ListParams, core::Request};
 use serde::{Deserialize, de::DeserializeOwned};
@@ -17,10 +17,10 @@ pub struct Selection {
     /// Ask only the nodes with these labels
     #[arg(short = 'l', long, global = true, value_name = "SELECTOR")]
     selector: Option<String>,
-    /// Ask only these nodes
-    #[arg(long, global = true, value_name = "NAME", value_delimiter = ',')]
+    /// Ask only these nodes, given as one list
+    #[arg(long, global = true, value_name = "NAME,...", value_delimiter = ',', action = ArgAction::Set)]
     node: Vec<String>,
-    /// Where the agents' pods are [default: any namespace]
+    /// Where the agents' pods are, if you may not list pods everywhere [default: any namespace]
     #[arg(long, global = true, value_name = "NAME")]
     agent_namespace: Option<String>,
 }
@@ -31,6 +31,8 @@ pub struct Agent {
     pub namespace: String,
     pub pod: String,
     pub container: String,
+    /// It is not, once the control plane has noticed that its node is gone.
+    pub is_ready: bool,
 }
 
 impl Selection {
@@ -44,9 +46,7 @@ impl Selection {
             list(client, Some(AGENT_LABEL), |page| pods.list(page)),
         );
         let nodes: Vec<Node> = nodes.context("cannot list the nodes")?;
-        let mut agents = by_node(pods.context(
-            "cannot list the agents' pods, for which --agent-namespace needs fewer rights",
-        )?);
+        let mut agents = by_node(pods.context("cannot list the agents' pods")?);
         ensure!(
             !agents.is_empty(),
             "no pod with the label {AGENT_LABEL} runs lb-agent; check the context and --agent-namespace"
@@ -63,6 +63,15 @@ impl Selection {
     }
 }
 
+/// The agents with their indices. A lost rack's nodes have neighbouring names and each uses up a
+/// whole time-out, so the order is random, and those that are known to be down come last.
+pub fn in_asking_order(agents: Vec<Option<Agent>>) -> Vec<(usize, Option<Agent>)> {
+    let mut order = Vec::from_iter(agents.into_iter().enumerate());
+    fastrand::shuffle(&mut order);
+    order.sort_by_key(|(_, agent)| agent.as_ref().is_some_and(|agent| !agent.is_ready));
+    order
+}
+
 async fn list<T: DeserializeOwned, E: std::error::Error + Send + Sync + 'static>(
     client: &Client,
     labels: Option<&str>,
@@ -73,7 +82,7 @@ async fn list<T: DeserializeOwned, E: std::error::Error + Send + Sync + 'static>
     let mut all = Vec::new();
     loop {
         let page = client.request(request(&params)?).await;
-        let Page { metadata, items } = page.map_err(crate::exec::describe)?;
+        let Page { metadata, items } = page.map_err(crate::error::describe)?;
         all.extend(items.into_iter().flatten());
         if metadata.r#continue.is_empty() {
             return Ok(all);
@@ -88,13 +97,19 @@ fn by_node(mut pods: Vec<Pod>) -> BTreeMap<String, Agent> {
         let is_staying = pod.metadata.deletion_timestamp.is_none();
         (pod.status.phase == "Running", is_staying)
     });
-    let agent = |Pod { metadata, spec, .. }| {
+    let agent = |Pod {
+                     metadata,
+                     spec,
+                     status,
+                 }| {
         let mut containers = spec.containers.into_iter();
         let container = containers.find(Container::runs_the_agent)?;
         let agent = Agent {
             namespace: metadata.namespace,
             pod: metadata.name,
             container: container.name,
+            is_ready: (status.conditions.iter())
+                .any(|it| it.r#type == "Ready" && it.status == "True"),
         };
         // Anyone can give a pod the label, but a tenant's pod is not on the host's network.
         spec.host_network.then_some((spec.node_name, agent))
@@ -149,6 +164,13 @@ struct Container {
 #[serde(default)]
 struct Status {
     phase: String,
+    conditions: Vec<Condition>,
+}
+
+#[derive(Deserialize)]
+struct Condition {
+    r#type: String,
+    status: String,
 }
 
 impl Container {
@@ -171,10 +193,24 @@ mod tests {
                 "hostNetwork": true,
                 "containers": [{ "name": "sidecar" }, { "name": "agent", "command": ["lb-agent", "run"] }],
             },
-            "status": { "phase": "Running" },
+            "status": { "phase": "Running", "conditions": [{ "type": "Ready", "status": "True" }] },
         });
         edit(&mut pod);
         serde_json::from_value(pod).unwrap()
+    }
+
+    #[test]
+    fn nodes_are_asked_in_no_order_but_that_the_unready_come_last() {
+        fastrand::seed(1);
+        let agent = |index| {
+            let mut agent = by_node(vec![pod("p", |_| {})]).remove("a")?;
+            agent.is_ready = index >= 10;
+            Some(agent)
+        };
+        let order = in_asking_order((0..100).map(agent).collect());
+        let order = Vec::from_iter(order.into_iter().map(|(index, _)| index));
+        assert!(order[90..].iter().all(|&index| index < 10), "{order:?}");
+        assert!(!order[..90].is_sorted(), "{order:?}");
     }
 
     #[test]
@@ -194,6 +230,7 @@ mod tests {
             namespace: "kube-system".into(),
             pod: "serving".into(),
             container: "agent".into(),
+            is_ready: true,
         };
         assert_eq!(by_node(pods), BTreeMap::from([("a".into(), serving)]));
     }

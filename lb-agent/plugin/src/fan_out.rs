@@ -14,7 +14,7 @@ pub struct Limits {
     #[arg(long, global = true, value_name = "COUNT", default_value = "64")]
     parallel: NonZeroUsize,
     /// How long to wait for one node
-    #[arg(long, global = true, value_name = "DURATION", default_value = "10s", value_parser = duration)]
+    #[arg(long, alias = "request-timeout", global = true, value_name = "DURATION", default_value = "10s", value_parser = duration)]
     node_timeout: Duration,
     /// How long the whole command may take
     #[arg(long, global = true, value_name = "DURATION", default_value = "1m", value_parser = duration)]
@@ -38,11 +38,11 @@ impl Limits {
     pub async fn run<T>(
         &self,
         deadline: Instant,
-        requests: impl Iterator<Item = impl Future<Output = Result<T>>>,
+        requests: impl Iterator<Item = (usize, impl Future<Output = Result<T>>)>,
         mut take: impl FnMut(usize, Result<T>),
     ) {
-        let bounded = (requests.enumerate())
-            .map(async |(index, request)| (index, self.bound(deadline, request).await));
+        let bounded =
+            requests.map(async |(index, request)| (index, self.bound(deadline, request).await));
         let mut results = stream::iter(bounded).buffer_unordered(self.parallel.get());
         while let Some((index, result)) = results.next().await {
             take(index, result);
@@ -97,7 +97,9 @@ mod tests {
         let take = |index, result: Result<_>| {
             results.insert(index, result.unwrap_or_else(|error| error.to_string()));
         };
-        limits.run(limits.deadline(), requests, take).await;
+        limits
+            .run(limits.deadline(), requests.enumerate(), take)
+            .await;
         (results.into_values().collect(), asked.into_inner())
     }
 

@@ -4,6 +4,7 @@
 
 mod agents;
 mod connection;
+mod error;
 mod exec;
 mod fan_out;
 mod question;
@@ -15,7 +16,7 @@ use std::{
     process::ExitCode,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Parser, ValueEnum};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tokio::time::timeout_at;
@@ -73,19 +74,20 @@ async fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     };
     eprintln!("error: {}", table::printable(&format!("{error:#}")));
-    // Returning would wait for a look-up of the apiserver's name that may never end.
+    // Returning would wait for a credential plugin or a name's look-up, which may never end.
     std::process::exit(1)
 }
 
 async fn run(mut cli: Cli) -> Result<()> {
-    let client = cli.connection.open().await?;
+    let deadline = cli.limits.deadline();
+    let opened = timeout_at(deadline, cli.connection.open()).await;
+    let (client, url) = opened.map_err(|_| anyhow!("the credential plugin does not answer"))??;
     let asked_namespace = cli.connection.namespace.as_deref();
     (cli.question).place(asked_namespace, client.default_namespace());
 
-    let deadline = cli.limits.deadline();
     let nodes = timeout_at(deadline, cli.selection.find(&client)).await;
-    let nodes =
-        nodes.context("the apiserver does not answer; `lb-agent` on a node needs none")??;
+    let silence = |_| anyhow!("it does not answer; `lb-agent` on a node needs no apiserver");
+    let nodes = nodes.map_err(silence).flatten().context(url)?;
     let (names, agents): (Vec<_>, Vec<_>) = nodes.into_iter().unzip();
 
     // It is drawn only on a terminal.
@@ -96,16 +98,17 @@ async fn run(mut cli: Cli) -> Result<()> {
     let command = cli.question.command();
     let ask = async |agent: Option<Agent>| {
         let agent = agent.context("it has no agent's pod")?;
-        cli.question
-            .read(&exec::run(&client, &agent, &command).await?)
+        let output = exec::run(&client, &agent, &command).await?;
+        let facts = cli.question.read(&output.bytes);
+        facts.map_err(|error| output.failure.map_or(error, |failure| anyhow!(failure)))
     };
+    let requests = agents::in_asking_order(agents).into_iter();
+    let requests = requests.map(|(node, agent)| (node, ask(agent)));
     let take = |node, answer| {
         tally.add(node, answer);
         progress.inc(1);
     };
-    cli.limits
-        .run(deadline, agents.into_iter().map(ask), take)
-        .await;
+    cli.limits.run(deadline, requests, take).await;
     drop(progress);
 
     let report = tally.report();

@@ -11,6 +11,8 @@ use crate::tally::{Answer, Report, Subject};
 
 /// A cell lists no more names than this. The JSON has them all.
 const MAX_NAMES: usize = 3;
+/// For the names of the nodes that have one error.
+const MAX_SILENT_ROWS: usize = 20;
 
 /// A title, and what a subject has to show there.
 type Column = (&'static str, fn(&Subject) -> Option<String>);
@@ -86,17 +88,21 @@ fn lines(answer: &Answer, answered: usize) -> impl Iterator<Item = [String; 2]> 
     std::iter::once([nodes, text]).chain(note)
 }
 
-/// Every such node is named. Those with the same error share a row.
+/// Those with the same error share a row.
 fn silent_rows(report: &Report) -> Vec<Vec<String>> {
     let mut by_error = BTreeMap::<_, Vec<_>>::new();
-    for unanswered in &report.unanswered {
-        by_error
-            .entry(unanswered.error)
-            .or_default()
-            .push(unanswered.node);
+    for it in &report.unanswered {
+        by_error.entry(it.error).or_default().push(it.node);
     }
-    let row = |(error, nodes): (_, Vec<_>)| vec![format!("{}: {error}", nodes.join(", "))];
-    by_error.into_iter().map(row).collect()
+    let rows = by_error.into_iter().flat_map(|(error, nodes)| {
+        let mut error = error.to_owned();
+        let row = |names: &[&str]| vec![names.join(","), std::mem::take(&mut error)];
+        let mut rows = Vec::from_iter(nodes.chunks(MAX_NAMES).take(MAX_SILENT_ROWS).map(row));
+        let more = nodes.len().saturating_sub(MAX_NAMES * MAX_SILENT_ROWS);
+        rows.extend((more > 0).then(|| vec![format!("and {more} more"), String::new()]));
+        rows
+    });
+    rows.collect()
 }
 
 fn list<'a>(names: impl Iterator<Item = &'a str>, count: usize) -> String {

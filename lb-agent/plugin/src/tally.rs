@@ -68,9 +68,12 @@ pub struct Tally {
 struct Votes {
     node: Option<String>,
     services: BTreeSet<String>,
-    /// By tone, value and detail: who gave the answer, and the note.
-    answers: BTreeMap<(Tone, String, Option<String>), (FixedBitSet, Option<String>)>,
+    /// Who gave each answer, and the note.
+    answers: BTreeMap<Opinion, (FixedBitSet, Option<String>)>,
 }
+
+/// A fact's tone, value and detail.
+type Opinion = (Tone, String, Option<String>);
 
 /// What `--output=json` prints. Scripts read it, so fields are only ever added.
 #[derive(Serialize)]

@@ -2,8 +2,10 @@
 
 mod notice;
 mod queue;
+mod record;
 
 pub use self::{
     notice::{Notice, Reason},
     queue::{Queue, Summary},
+    record::{Details, Record},
 };

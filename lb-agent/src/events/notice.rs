@@ -22,6 +22,11 @@ impl Reason {
         }
     }
 
+    /// Whether it is about a state that lasts, and not about something that health has done.
+    pub(super) fn is_standing(self) -> bool {
+        matches!(self, Self::CannotServe | Self::SettingIgnored)
+    }
+
     /// What comes before the details in the Event's message.
     pub(super) fn preamble(self) -> &'static str {
         match self {

@@ -2,17 +2,14 @@
 //!
 //! When a node dies, every other node has the same thing to tell at the same moment. They do not
 //! talk to each other about it. Instead each sends one summary in a *period* that grows with the
-//! cluster, starts at a random point of that period, and picks its summary at random. So the
+//! cluster, starts at a random point of that period, and picks a Service at random. So the
 //! apiserver sees an even trickle, in which every Service soon has its turn.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Duration,
-};
+use std::{collections::BTreeMap, time::Duration};
 
 use fastrand::Rng;
 
-use super::{Notice, Reason};
+use super::{Details, Notice, Reason, record};
 use crate::{health::Moment, model::Name};
 
 /// Five summaries a second, from all nodes together.
@@ -25,7 +22,6 @@ const GATHERING: Duration = Duration::from_secs(1);
 /// The apiserver keeps an Event for an hour by default, so older news is of no use.
 const MAX_AGE: Duration = Duration::from_secs(3600);
 const MAX_SUMMARIES: usize = 1000;
-const MAX_DETAILS: usize = 5;
 
 /// The notices of one Service and reason that have yet to be told.
 #[derive(Clone, Debug)]
@@ -34,17 +30,7 @@ pub struct Summary {
     pub reason: Reason,
     /// When the latest of them happened.
     pub last: Moment,
-    /// The lowest are kept, one more than are shown, so that all nodes word it alike.
-    details: BTreeSet<String>,
-}
-
-impl Summary {
-    pub fn message(&self) -> String {
-        let shown = self.details.iter().take(MAX_DETAILS).map(String::as_str);
-        let more = (self.details.len() > MAX_DETAILS).then_some("and more");
-        let details = Vec::from_iter(shown.chain(more)).join("; ");
-        format!("{}{details}", self.reason.preamble())
-    }
+    pub details: Details,
 }
 
 #[derive(Clone, Copy)]
@@ -57,7 +43,8 @@ enum Phase {
 }
 
 pub struct Queue {
-    waiting: BTreeMap<(Name, Reason), Summary>,
+    /// The key starts with whether the reason is a standing one, as those wait for all others.
+    waiting: BTreeMap<(bool, Name, Reason), Summary>,
     /// Nothing is sent until the nodes have been counted.
     nodes: Option<u32>,
     phase: Phase,
@@ -109,7 +96,7 @@ impl Queue {
         }
         self.phase = Phase::Idle;
         (self.waiting).retain(|_, summary| now.since(summary.last) < MAX_AGE);
-        let key = self.rng.choice(self.waiting.keys())?.clone();
+        let key = self.choose()?;
         self.phase = Phase::Sending(turn);
         self.waiting.remove(&key)
     }
@@ -134,18 +121,23 @@ impl Queue {
         }
     }
 
+    /// Takes a Service's oldest summary first, so that a return is not told before its eviction.
+    fn choose(&mut self) -> Option<(bool, Name, Reason)> {
+        let (is_standing, ..) = *self.waiting.keys().next()?;
+        let urgent = Vec::from_iter(self.waiting.iter().filter(|(key, _)| key.0 == is_standing));
+        let service = &self.rng.choice(&urgent)?.1.service;
+        let own = urgent.iter().filter(|(_, it)| it.service == *service);
+        own.min_by_key(|(_, it)| it.last)
+            .map(|(key, _)| (*key).clone())
+    }
+
     fn merge(&mut self, new: Summary) {
-        let key = (new.service.clone(), new.reason);
-        if let Some(summary) = self.waiting.get_mut(&key) {
-            summary.last = summary.last.max(new.last);
-            let details = std::mem::take(&mut summary.details);
-            summary.details = details
-                .union(&new.details)
-                .take(MAX_DETAILS + 1)
-                .cloned()
-                .collect();
-        } else if self.waiting.len() < MAX_SUMMARIES {
-            self.waiting.insert(key, new);
+        let key = (new.reason.is_standing(), new.service.clone(), new.reason);
+        let summary = self.waiting.entry(key).or_insert_with(|| new.clone());
+        summary.last = summary.last.max(new.last);
+        summary.details = record::join(&summary.details, &new.details);
+        if self.waiting.len() > MAX_SUMMARIES {
+            self.waiting.pop_last();
         }
     }
 
@@ -230,7 +222,7 @@ mod tests {
     }
 
     #[test]
-    fn notices_merge_into_one_message_whatever_their_order_and_outlast_a_failure() {
+    fn notices_merge_into_one_summary_whatever_their_order_and_outlast_a_failure() {
         let mut queue = queue(3, 1);
         for detail in ["g", "b", "b", "f", "e"] {
             queue.push(eviction(0, detail), START);
@@ -238,7 +230,7 @@ mod tests {
         let now = queue.next_due().unwrap();
         assert!(queue.pop(now - Duration::from_millis(1)).is_none());
         let summary = queue.pop(now).unwrap();
-        assert_eq!(summary.message(), "Evicted b; e; f; g");
+        assert_eq!(String::from_iter(summary.details.clone()), "befg");
 
         for detail in ["d", "a", "c"] {
             queue.push(eviction(0, detail), now);
@@ -247,8 +239,37 @@ mod tests {
         let [summary] = &*drain(&mut queue) else {
             panic!("one summary is expected")
         };
-        assert_eq!(summary.message(), "Evicted a; b; c; d; e; and more");
+        assert_eq!(String::from_iter(summary.details.clone()), "abcdef");
         assert_eq!((summary.last, queue.next_due()), (now, None));
+    }
+
+    #[test]
+    fn health_is_told_first_and_in_order_however_many_problems_stand() {
+        for seed in 0..10 {
+            let mut queue = queue(3, seed);
+            let mut push = |service, reason, millis| {
+                let notice = Notice {
+                    reason,
+                    ..eviction(service, "a")
+                };
+                queue.push(notice, START + Duration::from_millis(millis));
+            };
+            (0..MAX_SUMMARIES).for_each(|service| push(service, Reason::SettingIgnored, 0));
+            push(9999, Reason::BackendRestored, 1);
+            push(9999, Reason::BackendEvicted, 2);
+            let mut send = || {
+                let now = queue.next_due().unwrap();
+                queue
+                    .pop(now)
+                    .inspect(|_| queue.on_sent(now))
+                    .unwrap()
+                    .reason
+            };
+            assert_eq!(
+                [send(), send()],
+                [Reason::BackendRestored, Reason::BackendEvicted]
+            );
+        }
     }
 
     #[test]

@@ -40,8 +40,12 @@ pub fn unpack() -> PathBuf {
 pub fn unpack_plugin() -> PathBuf {
     let folder = lab_path("plugin");
     fs::create_dir_all(&folder).unwrap();
-    extract(&format!("kubectl-holdfast-{VERSION}-linux-amd64"), &folder);
+    extract_plugin(&folder);
     folder
+}
+
+pub fn extract_plugin(folder: &Path) {
+    extract(&format!("kubectl-holdfast-{VERSION}-linux-amd64"), folder);
 }
 
 fn extract(name: &str, folder: &Path) {

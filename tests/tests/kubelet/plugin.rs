@@ -1,6 +1,6 @@
 //! `kubectl holdfast`, from its tarball and through the real kubelets.
 
-use std::process::Output;
+use std::process::{Command, Output};
 
 use lb_tests::Family::V4;
 use lb_tests::Protocol::Tcp;
@@ -8,6 +8,7 @@ use lb_tests::{eventually, lab_path, write_file};
 use serde_json::{Value, json};
 
 use crate::cluster::{Cluster, MASTER, PATIENCE, WORKER};
+use crate::package;
 
 pub fn all_nodes_are_asked_at_once(cluster: &Cluster) {
     the_agents_agree(cluster);
@@ -121,9 +122,9 @@ fn kubectls_conventions_hold(cluster: &Cluster) {
     for (args, words) in [
         (
             &*format!("explain web {other}"),
-            "master, worker-1: this node proxies no Service elsewhere/web",
+            "master,worker-1  this node proxies no Service elsewhere/web",
         ),
-        ("status --context=missing", "missing"),
+        ("status --context=missing", "no context named missing"),
         ("status --as=nobody", "\"nobody\" cannot list"),
         ("status --agent-namespace=default", "no pod with the label"),
         (
@@ -133,6 +134,57 @@ fn kubectls_conventions_hold(cluster: &Cluster) {
         ("status -l no=such", "matches no node"),
     ] {
         expect_failure(cluster, args, words);
+    }
+}
+
+#[test]
+fn a_bad_kubeconfig_is_named_and_no_secret_is_shown() {
+    let folder = tempfile::tempdir().unwrap();
+    package::extract_plugin(folder.path());
+    let config = |script: &str| {
+        let exec = json!({ "apiVersion": "client.authentication.k8s.io/v1", "command": "/bin/sh", "args": ["-c", script] });
+        let config = json!({
+            "current-context": "c",
+            "contexts": [{ "name": "c", "context": { "cluster": "k", "user": "u" } }],
+            "clusters": [{ "name": "k", "cluster": { "server": "http://127.0.0.1:0" } }],
+            "users": [{ "name": "u", "user": { "exec": exec } }],
+        });
+        config.to_string()
+    };
+    for (contents, flag, words) in [
+        (
+            "users:\n- token: SECRET\n  : [".to_owned(),
+            "-A",
+            "config is no valid kubeconfig at line",
+        ),
+        (
+            config("echo SECRET; exit 3"),
+            "-A",
+            "from /bin/sh: the credential plugin has failed with exit status: 3",
+        ),
+        (
+            config("echo SECRET"),
+            "-A",
+            "has printed no valid credential",
+        ),
+        (
+            config("exec sleep 5 2>&-"),
+            "--timeout=100ms",
+            "the credential plugin does not answer",
+        ),
+        (config("true"), "--user=other", "no user named other"),
+    ] {
+        std::fs::write(folder.path().join("config"), contents).unwrap();
+        let mut plugin = Command::new(folder.path().join("kubectl-holdfast"));
+        plugin
+            .current_dir(&folder)
+            .env("KUBECONFIG", "absent:config");
+        let errors = plugin.args(["backends", flag]).output().unwrap().stderr;
+        let errors = String::from_utf8(errors).unwrap();
+        assert!(
+            errors.contains(words) && !errors.contains("SECRET"),
+            "{errors}"
+        );
     }
 }
 

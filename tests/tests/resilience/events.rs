@@ -57,7 +57,7 @@ fn wait_until_healthy(w: &World) {
 fn a_refused_event_holds_nothing_up_and_is_told_later(w: &World) {
     wait_until_healthy(w);
     w.servers[0].stop();
-    w.wait_for_log(&["Events are kept back", "403"]);
+    w.wait_for_log(&["an Event cannot be written", "403"]);
     w.wait_for_backends(&w.web, &w.backends[1..]);
 
     Admin(&w.lab).helm("upgrade", "--set events.enabled=true");
@@ -93,7 +93,12 @@ fn a_second_node_adds_no_second_event(w: &World) {
     });
     let source = other.address(V4);
     backend.ip(&format!("route add blackhole {source}"));
-    let event = expect(w, "web", "BackendEvicted", &[&address.to_string()]);
+    let event = expect(
+        w,
+        "web",
+        "BackendEvicted",
+        &[&address.to_string(), "(timed_out)"],
+    );
     assert_eq!(event["source"]["host"], "master");
     assert_eq!(event["firstTimestamp"], stored["firstTimestamp"]);
     assert!(

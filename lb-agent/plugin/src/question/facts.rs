@@ -66,7 +66,7 @@ fn of_health(backend: Backend) -> Fact {
         _ => Neutral,
     };
     Fact {
-        detail: backend.reason,
+        detail: (backend.reason).map(|reason| reason + if backend.dead { ", dead" } else { "" }),
         note: (tone == Bad).then_some(backend.evidence),
         node: backend.node,
         services: backend.services,

@@ -17,6 +17,9 @@ pub enum Question {
     Status,
     /// Show each backend's health; with --namespace, only of the Services there
     Backends {
+        /// Of all namespaces, as without --namespace
+        #[arg(short = 'A', long)]
+        all_namespaces: bool,
         #[arg(skip)]
         namespace: Option<String>,
     },
@@ -59,7 +62,10 @@ impl Question {
     /// Applies `--namespace`, and the context's namespace where one is needed.
     pub fn place(&mut self, asked: Option<&str>, of_context: &str) {
         match self {
-            Self::Backends { namespace } => *namespace = asked.map(str::to_owned),
+            Self::Backends {
+                all_namespaces: false,
+                namespace,
+            } => *namespace = asked.map(str::to_owned),
             Self::Explain { service } if !service.contains('/') => {
                 *service = format!("{}/{service}", asked.unwrap_or(of_context));
             }
@@ -86,7 +92,7 @@ impl Question {
     pub fn read(&self, output: &[u8]) -> Result<Vec<Fact>> {
         Ok(match self {
             Self::Status => facts::of_status(parse(output)?),
-            Self::Backends { namespace } => {
+            Self::Backends { namespace, .. } => {
                 facts::of_backends(parse(output)?, namespace.as_deref())
             }
             Self::Explain { .. } => facts::of_explanation(parse(output)?),

@@ -54,6 +54,8 @@ outputs! {
         pub node: Option<String>,
         pub state: String,
         pub reason: Option<String>,
+        #[serde(default)]
+        pub dead: bool,
         pub evidence: String,
         #[serde(default)]
         pub services: Vec<String>,

@@ -29,7 +29,10 @@ fn text(question: &Question, outputs: &[Value]) -> String {
     String::from_utf8(out).unwrap()
 }
 
-const BACKENDS: Question = Question::Backends { namespace: None };
+const BACKENDS: Question = Question::Backends {
+    all_namespaces: false,
+    namespace: None,
+};
 
 /// A backend for each state, as the first release prints them.
 fn backends(states: &[&str]) -> Value {
@@ -58,8 +61,8 @@ SUBJECT          RUNS ON  SERVICES    SAID BY               ANSWER
                                       n47,n48,n49           healthy on 3 of 50 nodes
 
 These nodes gave no answer:
-n50, n51: it is off
-n52: its answer cannot be read: invalid type: map, expected a sequence at line 1 column 0
+n50,n51  it is off
+n52      its answer cannot be read: invalid type: map, expected a sequence at line 1 column 0
 
 The nodes agree:
 SUBJECT          RUNS ON  SERVICES    SAID BY  ANSWER

@@ -1,9 +1,9 @@
 //! Writing Events, in a task of its own that nothing waits for.
 //!
 //! All nodes share one Event for each Service and reason. A node reads it first, and writes only if
-//! it has later news. So an incident that 5,000 nodes have seen costs etcd a few writes.
+//! it has news. So an incident that 5,000 nodes have seen costs etcd a few writes.
 
-use std::time::{Instant, SystemTime};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use hyper::StatusCode;
 use k8s_openapi::api::core::v1;
@@ -18,12 +18,15 @@ use tokio::{
 
 use super::{Connection, collection, follower::Failure};
 use crate::{
-    events::{Notice, Queue, Summary},
+    events::{Details, Notice, Queue, Record, Summary},
     health::Clock,
     model::NodeName,
+    source::printable,
 };
 
 const COMPONENT: &str = "holdfast";
+/// The details of the message as a JSON list, so that another node can add to them.
+const DETAILS_ANNOTATION: &str = "holdfast.lb/details";
 
 #[derive(Clone)]
 pub struct Recorder {
@@ -75,12 +78,13 @@ async fn run(
                 Input::NodeCount(count) => queue.set_node_count(count, clock.now()),
             },
             Some(Ok((summary, result))) = writing.join_next() => {
-                if let Some(failure) = result.as_ref().err().filter(|_| result != last_result) {
-                    tracing::warn!("Events are kept back, as one cannot be written: {failure}");
+                match &result {
+                    Err(failure) if !is_final(failure) => queue.on_failed(summary, clock.now()),
+                    _ => queue.on_sent(clock.now()),
                 }
-                match result {
-                    Ok(()) => queue.on_sent(clock.now()),
-                    Err(_) => queue.on_failed(summary, clock.now()),
+                // After a conflict with another node's write, the next turn reads that.
+                if let Err(failure) = &result && result != last_result && !failure.has_status(StatusCode::CONFLICT) {
+                    tracing::warn!("an Event cannot be written: {failure}");
                 }
                 last_result = result;
             }
@@ -115,17 +119,30 @@ async fn write(
     let digest = crc32fast::hash(format!("{uid} {reason}").as_bytes());
     let event_name = format!("{name}.holdfast-{digest:08x}");
     let events = collection::<v1::Event>(Some(namespace));
-    let stored = if_found(
-        connection
-            .call(events.get(&event_name, &GetParams::default()))
-            .await,
-    )?;
+    let request = events.get(&event_name, &GetParams::default());
+    let stored = if_found(connection.call(request).await)?;
 
-    let at = humantime::format_rfc3339_seconds(at).to_string();
+    let own = Record {
+        last: seconds(at),
+        details: summary.details.clone(),
+    };
+    let news = match stored.as_ref().and_then(record_of) {
+        Some(told) => own.after(&told, summary.reason, seconds(SystemTime::now())),
+        None => Some(own),
+    };
+    let Some(record) = news else {
+        return Ok(());
+    };
+    let last = UNIX_EPOCH + Duration::from_secs(record.last);
+    let last = humantime::format_rfc3339_seconds(last).to_string();
     let mut event = json!({
         "apiVersion": "v1",
         "kind": "Event",
-        "metadata": { "namespace": namespace, "name": event_name },
+        "metadata": {
+            "namespace": namespace,
+            "name": event_name,
+            "annotations": { DETAILS_ANNOTATION: json!(record.details).to_string() },
+        },
         "involvedObject": {
             "apiVersion": "v1",
             "kind": "Service",
@@ -135,63 +152,49 @@ async fn write(
         },
         "type": summary.reason.severity(),
         "reason": reason,
-        "message": summary.message(),
+        "message": record.message(summary.reason),
         "source": { "component": COMPONENT, "host": node },
-        "firstTimestamp": at,
-        "lastTimestamp": at,
+        "firstTimestamp": last,
+        "lastTimestamp": last,
         "count": 1,
     });
     let params = PostParams::default();
-    let request = match stored {
-        None => events.create(&params, event.to_string().into_bytes()),
-        Some(stored) if is_news(&event, &stored) => {
-            // The stored version makes the write fail if another node's comes between.
-            event["metadata"] = stored["metadata"].clone();
-            event["firstTimestamp"] = stored["firstTimestamp"].clone();
-            event["count"] = stored["count"]
-                .as_u64()
-                .unwrap_or(1)
-                .saturating_add(1)
-                .into();
-            events.replace(&event_name, &params, event.to_string().into_bytes())
-        }
-        Some(_) => return Ok(()),
+    let request = if let Some(stored) = stored {
+        // The stored version makes the write fail if another node's comes between.
+        event["metadata"]["resourceVersion"] = stored["metadata"]["resourceVersion"].clone();
+        event["firstTimestamp"] = stored["firstTimestamp"].clone();
+        event["count"] = (stored["count"].as_u64().unwrap_or(1).saturating_add(1)).into();
+        events.replace(&event_name, &params, event.to_string().into_bytes())
+    } else {
+        events.create(&params, event.to_string().into_bytes())
     };
-    match connection.call::<IgnoredAny>(request).await {
-        // Another node has just told the same.
-        Err(failure) if failure.has_status(StatusCode::CONFLICT) => Ok(()),
-        result => result.map(drop),
-    }
+    connection.call::<IgnoredAny>(request).await.map(drop)
+}
+
+/// `None` if someone else has tampered with it.
+fn record_of(event: &Value) -> Option<Record> {
+    let last = humantime::parse_rfc3339(event["lastTimestamp"].as_str()?).ok()?;
+    let details = event["metadata"]["annotations"][DETAILS_ANNOTATION].as_str()?;
+    let details: Details = serde_json::from_str(details).ok()?;
+    Some(Record {
+        last: seconds(last),
+        details: details.iter().map(|detail| printable(detail)).collect(),
+    })
+}
+
+fn seconds(time: SystemTime) -> u64 {
+    (time.duration_since(UNIX_EPOCH).unwrap_or_default()).as_secs()
+}
+
+/// Whether the same request would be refused again, whatever rights the agent were given.
+fn is_final(failure: &Failure) -> bool {
+    failure.has_status(StatusCode::BAD_REQUEST)
+        || failure.has_status(StatusCode::UNPROCESSABLE_ENTITY)
 }
 
 fn if_found(result: Result<Value, Failure>) -> Result<Option<Value>, Failure> {
     match result {
         Err(failure) if failure.has_status(StatusCode::NOT_FOUND) => Ok(None),
         result => result.map(Some),
-    }
-}
-
-/// Timestamps have whole seconds and are in UTC, so they compare as text.
-fn is_news(event: &Value, stored: &Value) -> bool {
-    let [new, old] = [event, stored].map(|event| event["lastTimestamp"].as_str());
-    new > old || (new == old && event["message"] != stored["message"])
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_later_or_other_news_is_written() {
-        let event = |second, message| json!({ "lastTimestamp": format!("2026-01-01T00:00:{second}Z"), "message": message });
-        for (second, message, expected) in [
-            (19, "other", false),
-            (20, "same", false),
-            (20, "other", true),
-            (21, "same", true),
-        ] {
-            let is_news = is_news(&event(second, message), &event(20, "same"));
-            assert_eq!(is_news, expected, "{second} {message}");
-        }
     }
 }
