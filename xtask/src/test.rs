@@ -49,15 +49,9 @@ fn run_steps(plan: &Plan, progress: &Progress) -> Result<()> {
     thread::scope(|scope| {
         let release = scope
             .spawn(|| progress.require(&Step::ReleasedAgent, || in_idle_time(released::prepare)));
-        let artifacts = progress.run(&Step::Build, || {
-            // This comes before Clippy, which keeps the folder of debug builds locked for long.
-            let mut artifacts = cargo::build(cargo::command("test --no-run -p xtask"))?;
-            scope.spawn(|| progress.attempt(&Step::Clippy, || in_idle_time(clippy::run)));
-            artifacts.extend(match plan.is_quick {
-                true => build(QUICK_SUITE)?,
-                false => build_and_fetch()?,
-            });
-            Ok(artifacts)
+        let artifacts = progress.run(&Step::Build, || match plan.is_quick {
+            true => build(QUICK_SUITE),
+            false => build_and_fetch(),
         })?;
         let shipped = dist::Programs::among(&artifacts, Architecture::native())?;
         let tests = Executables::new(artifacts, &plan.arguments)?;
@@ -69,7 +63,14 @@ fn run_steps(plan: &Plan, progress: &Progress) -> Result<()> {
         let with_arm64 = plan.suites().any(|suite| suite == "machines");
         progress.require(&Step::Package, || package(shipped, with_arm64))?;
         progress.attempt(&Step::Examples, || tests.run_examples());
-        progress.attempt(&Step::UnitTests, || tests.run_unit_tests());
+        if progress.awaits(&Step::Clippy) {
+            // From here on nothing waits for Cargo's lock until the unit tests, which come last.
+            scope.spawn(|| {
+                progress.attempt(&Step::Clippy, || in_idle_time(clippy::run));
+                // Their step repeats a build that fails, and reports it.
+                let _ = in_idle_time(|| executables::build_unit_tests().map(drop));
+            });
+        }
 
         let run = |suites: &[&str]| {
             for &suite in suites {
@@ -87,6 +88,7 @@ fn run_steps(plan: &Plan, progress: &Progress) -> Result<()> {
         release.join().expect("no panic")?;
         // The emulator keeps one core busy, and these suites mostly wait.
         side_by_side(|| run(&late), || run(&emulated));
+        progress.attempt(&Step::UnitTests, || tests.run_unit_tests());
         Ok(())
     })
 }
@@ -113,24 +115,14 @@ fn drop_unmatched(plan: &Plan, progress: &Progress, tests: &Executables) -> Resu
     Ok(())
 }
 
-/// Builds the programs, the unit tests, and the suites whose names match a pattern. Whichever
-/// suites those are, Cargo chooses the same features, so all tiers share what is built.
+/// Builds the programs, and the suites whose names match a pattern. Whichever suites those are,
+/// Cargo chooses the same features, so all tiers share what is built.
 fn build(suites: &str) -> Result<Vec<Artifact>> {
-    let native = Architecture::native();
-    let programs = cargo::release(native, &format!("build --bins --test {suites}"))?;
-    let mut artifacts = cargo::build(programs)?;
-    // Built as the agent itself is, its unit tests would take twice as long to compile.
-    let mut unit_tests = cargo::release(native, "test --no-run --lib --bins")?;
-    for setting in ["opt-level=1", "codegen-units=16"] {
-        unit_tests.arg(format!(
-            "--config=profile.release.package.lb-agent.{setting}"
-        ));
-    }
-    artifacts.extend(cargo::build(unit_tests)?);
-    Ok(artifacts)
+    let args = format!("build --bins --test {suites}");
+    cargo::build(cargo::release(Architecture::native(), &args)?)
 }
 
-/// Builds everything, and meanwhile fetches the lab's tools.
+/// Builds the programs and all suites, and meanwhile fetches the lab's tools.
 fn build_and_fetch() -> Result<Vec<Artifact>> {
     let fetch = || {
         setup::prepare_lab()?;

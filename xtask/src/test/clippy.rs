@@ -7,20 +7,18 @@ use crate::{cargo, shell, tools};
 
 /// Prints nothing unless it has a complaint.
 pub fn run() -> Result<()> {
-    // With the target named, it finds the kernel programs built already.
-    let triple = Architecture::native().triple();
-    let host = cargo::command(&format!(
-        "clippy --all-targets --target {triple} -- -D warnings"
-    ));
+    // Each is checked as it was built, so that build scripts and macros need no second build.
+    let host = cargo::release(Architecture::native(), "clippy --all-targets")?;
+    let xtask = cargo::command("clippy --all-targets -p xtask");
     let mut kernel = cargo::command(
-        "clippy -p lb-ebpf -p lb-floor --target bpfel-unknown-none -Zbuild-std=core --profile bpf -- -D warnings",
+        "clippy -p lb-ebpf -p lb-floor --target bpfel-unknown-none -Zbuild-std=core --profile bpf",
     );
     kernel
         .env("RUSTC_BOOTSTRAP", "1")
         .envs(tools::rust_source()?.map(|path| ("__CARGO_TESTS_ONLY_SRC_ROOT", path)));
 
-    for mut clippy in [host, kernel] {
-        let output = clippy.output()?;
+    for mut clippy in [host, xtask, kernel] {
+        let output = clippy.args(["--", "-D", "warnings"]).output()?;
         ensure!(
             output.status.success(),
             "{}",

@@ -24,8 +24,27 @@ pub fn suite_names() -> Result<Vec<String>> {
     Ok(names)
 }
 
+/// Builds the unit tests of every package, and returns them by name.
+pub fn build_unit_tests() -> Result<Vec<Artifact>> {
+    let mut build = cargo::release(Architecture::native(), "test --no-run --lib --bins")?;
+    // Built as the agent itself is, its unit tests would take twice as long to compile. With no
+    // optimisation at all, its simulations would take seven times as long to run.
+    for setting in [
+        "lb-agent.opt-level=1",
+        "lb-agent.codegen-units=16",
+        "kubectl-holdfast.opt-level=0",
+    ] {
+        build.arg(format!("--config=profile.release.package.{setting}"));
+    }
+    let mut tests = cargo::build(build)?;
+    tests.extend(cargo::build(cargo::command("test --no-run -p xtask"))?);
+    tests.retain(|artifact| artifact.is_test);
+    tests.sort_by(|a, b| a.name.cmp(&b.name));
+    Ok(tests)
+}
+
 pub struct Executables<'a> {
-    artifacts: Vec<Artifact>,
+    suites: Vec<Artifact>,
     /// The agent under test.
     pub agent: PathBuf,
     /// What every test executable is given.
@@ -35,10 +54,9 @@ pub struct Executables<'a> {
 impl<'a> Executables<'a> {
     pub fn new(mut artifacts: Vec<Artifact>, arguments: &'a [String]) -> Result<Self> {
         let agent = cargo::agent(&artifacts)?;
-        artifacts.retain(|artifact| artifact.is_test);
-        artifacts.sort_by(|a, b| a.name.cmp(&b.name));
+        artifacts.retain(|artifact| artifact.is_suite);
         Ok(Self {
-            artifacts,
+            suites: artifacts,
             agent,
             arguments,
         })
@@ -62,8 +80,8 @@ impl<'a> Executables<'a> {
         let mut failed = Vec::new();
         for tests in self.matching_unit_tests()? {
             shell::step(format_args!("Unit tests of {}", tests.name));
-            if shell::run(as_user(tests).args(self.arguments)).is_err() {
-                failed.push(tests.name.as_str());
+            if shell::run(as_user(&tests).args(self.arguments)).is_err() {
+                failed.push(tests.name);
             }
         }
         ensure!(failed.is_empty(), "failed: {}", failed.join(", "));
@@ -91,14 +109,14 @@ impl<'a> Executables<'a> {
     }
 
     fn suite(&self, name: &str) -> Result<&Artifact> {
-        let mut suites = self.artifacts.iter().filter(|it| it.is_suite);
-        (suites.find(|suite| suite.name == name)).with_context(|| format!("{name} was not built"))
+        let suite = self.suites.iter().find(|suite| suite.name == name);
+        suite.with_context(|| format!("{name} was not built"))
     }
 
-    fn matching_unit_tests(&self) -> Result<Vec<&Artifact>> {
+    fn matching_unit_tests(&self) -> Result<Vec<Artifact>> {
         let mut matching = Vec::new();
-        for tests in self.artifacts.iter().filter(|it| !it.is_suite) {
-            if selects_any(as_user(tests), self.arguments)? {
+        for tests in build_unit_tests()? {
+            if selects_any(as_user(&tests), self.arguments)? {
                 matching.push(tests);
             }
         }

@@ -65,14 +65,14 @@ impl Plan {
         let is_quick = words.first().is_some_and(|word| word == "quick");
         let (steps, arguments): (Vec<_>, _) = match words {
             [] => {
-                let steps = [Rustfmt, Layers, Clippy, ReleasedAgent, Build, Package];
-                let steps = steps.into_iter().chain([Examples, UnitTests]);
-                (steps.chain(usual).collect(), words)
+                let steps = [Rustfmt, Layers, ReleasedAgent, Build, Package];
+                let steps = steps.into_iter().chain([Examples, Clippy]);
+                (steps.chain(usual).chain([UnitTests]).collect(), words)
             }
             [_, rest @ ..] if is_quick => {
                 ensure!(rest.is_empty(), "the quick tier takes no filter or option");
                 let suite = Suite(QUICK_SUITE.into());
-                let steps = vec![Rustfmt, Layers, Build, Examples, UnitTests, suite];
+                let steps = vec![Rustfmt, Layers, Build, Examples, suite, UnitTests];
                 (steps, rest)
             }
             [name, rest @ ..] if suites.contains(name) => {
@@ -82,8 +82,8 @@ impl Plan {
                 (steps.collect(), rest)
             }
             _ => {
-                let steps = [ReleasedAgent, Build, Package, Examples, UnitTests];
-                (steps.into_iter().chain(usual).collect(), words)
+                let steps = [ReleasedAgent, Build, Package, Examples].into_iter();
+                (steps.chain(usual).chain([UnitTests]).collect(), words)
             }
         };
         Ok(Self {
