@@ -11,6 +11,7 @@ use ipnet::IpNet;
 use socket2::{Domain, Socket, Type};
 
 use crate::system::{Cgroup, Daemon, Netns, SocketFactory, output_of};
+use crate::traffic::RecentPorts;
 use crate::{Addresses, Family, SETTLE, Server, eventually};
 
 /// A cheap handle to a host. Servers and daemons started on it last as long as the host does.
@@ -24,6 +25,7 @@ struct Inner {
     machine: Arc<Machine>,
     servers: Mutex<Vec<Server>>,
     daemons: Mutex<Vec<Arc<Daemon>>>,
+    udp_ports: RecentPorts,
 }
 
 /// What a node shares with its pods.
@@ -56,6 +58,7 @@ impl Host {
             machine: Arc::clone(machine),
             servers: Mutex::default(),
             daemons: Mutex::default(),
+            udp_ports: RecentPorts::default(),
         }))
     }
 
@@ -183,6 +186,10 @@ impl Host {
 
     pub(crate) fn netns(&self) -> &Netns {
         &self.0.netns
+    }
+
+    pub(crate) fn udp_ports(&self) -> &RecentPorts {
+        &self.0.udp_ports
     }
 
     pub(crate) fn machine(&self) -> &Arc<Machine> {

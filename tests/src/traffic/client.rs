@@ -121,27 +121,30 @@ impl Dial<'_> {
         self.connect()?.ask()
     }
 
+    /// Unless its source port is fixed, a UDP socket gets one that makes it a new flow.
     pub fn connect(self) -> Result<Connection, Failure> {
-        let Self {
-            host,
-            protocol,
-            from,
-            to,
-            device,
-            timeout,
-        } = self;
-        let (socket, timeout) = (protocol.socket(host, to)?, patience(timeout));
-        if device.is_some() {
-            socket.bind_device(device.map(str::as_bytes))?;
+        let (protocol, timeout) = (self.protocol, patience(self.timeout));
+        let socket = if protocol == Protocol::Udp && self.from.port() == 0 {
+            self.host.udp_ports().avoid(|| self.bind())?
+        } else {
+            self.bind()?
+        };
+        socket.set_read_timeout(Some(timeout))?;
+        socket.set_write_timeout(Some(timeout))?;
+        socket.connect_timeout(&self.to.into(), timeout)?;
+        Ok(Connection { socket, protocol })
+    }
+
+    fn bind(self) -> io::Result<Socket> {
+        let (socket, from) = (self.protocol.socket(self.host, self.to)?, self.from);
+        if let Some(device) = self.device {
+            socket.bind_device(Some(device.as_bytes()))?;
         }
-        if from.port() != 0 || !from.ip().is_unspecified() {
+        if self.protocol == Protocol::Udp || from.port() != 0 || !from.ip().is_unspecified() {
             socket.set_reuse_address(from.port() != 0)?;
             socket.bind(&from.into())?;
         }
-        socket.set_read_timeout(Some(timeout))?;
-        socket.set_write_timeout(Some(timeout))?;
-        socket.connect_timeout(&to.into(), timeout)?;
-        Ok(Connection { socket, protocol })
+        Ok(socket)
     }
 }
 

@@ -9,6 +9,7 @@ mod habit;
 mod http;
 mod load;
 mod poller;
+mod ports;
 mod rate;
 mod server;
 
@@ -23,6 +24,7 @@ pub use habit::{Habit, HabitServer};
 pub use http::Response;
 pub use load::{Attempt, Load, Timeline};
 pub(crate) use poller::Poller;
+pub(crate) use ports::RecentPorts;
 pub use rate::{Rate, Tally, nth_source};
 pub use server::Server;
 

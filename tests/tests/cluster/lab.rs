@@ -1,5 +1,6 @@
 //! The lab itself, with no proxy: other tests mean little unless these hold.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use lb_tests::{Builder, Failure, Family, Lab, Protocol, Proxy, SETTLE, Shape, Source, eventually};
@@ -36,6 +37,19 @@ fn every_shape_keeps_pod_addresses_inside_the_cluster_and_masquerades_outside() 
                 );
             }
         }
+    }
+}
+
+#[test]
+fn each_udp_question_comes_from_a_port_of_its_own() {
+    let lab = bare().start();
+    let (client, server) = (lab.node(0), lab.node(1));
+    server.serve(80);
+    client.sysctl("ipv4/ip_local_port_range", "40000 40199");
+    for family in Family::BOTH {
+        let ask = |_| client.ask(Protocol::Udp, server.port(family, 80)).unwrap();
+        let peers = BTreeSet::from_iter((0..60).map(ask).map(|answer| answer.peer));
+        assert_eq!(peers.len(), 60);
     }
 }
 
