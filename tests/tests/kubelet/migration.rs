@@ -4,7 +4,7 @@ use lb_tests::Family::V4;
 use lb_tests::Protocol::Tcp;
 use lb_tests::network::SERVICES;
 use lb_tests::{Connection, Host, Lab, Node, Pod, Proxy, Service, eventually, output_of, tool};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::cluster::{Cluster, MASTER, PATIENCE, WORKER, must};
 use crate::footprint::{Footprint, Links};
@@ -19,10 +19,7 @@ fn from_kube_proxy_and_back() {
     let lab = Lab::builder().proxy(KUBE_PROXIES[MASTER].clone());
     let cluster = Cluster::start(lab.proxy_on(WORKER, KUBE_PROXIES[WORKER].clone()));
     cluster.deploy_workloads();
-    let (lab, before) = (
-        &cluster.lab,
-        Vec::from_iter(cluster.nodes().map(Footprint::of)),
-    );
+    let lab = &cluster.lab;
     let pods = [MASTER, WORKER].map(|node| ["web", "dns"].map(|app| cluster.pod(app, node)));
     let [on_master, on_worker] =
         [MASTER, WORKER].map(|node| Clients::of(lab, lab.node(node), &format!("client-{node}")));
@@ -33,8 +30,11 @@ fn from_kube_proxy_and_back() {
     everyone_reaches_every_pod();
     let database = Database::start(lab);
     let inherited = database.connect();
+    lab.nodes().iter().for_each(add_clsact_qdiscs);
+    let footprints = || Vec::from_iter(cluster.nodes().map(Footprint::of));
+    let before = footprints();
 
-    // With clsact there are qdiscs for the cleanup to remove.
+    // With clsact, a later pod gets a qdisc for the cleanup to remove.
     cluster.install(
         r"--set-string nodeSelector.holdfast\.lb/agent=true
           --set extraEnv[0].name=HOLDFAST_TC_ATTACH,extraEnv[0].value=clsact",
@@ -59,12 +59,22 @@ fn from_kube_proxy_and_back() {
         .dial(Tcp, database.service.cluster_ip(V4, 80));
     let opened_by_holdfast = opened_by_holdfast.connect().unwrap();
     opened_by_holdfast.ask().unwrap();
+    assert_ne!(footprints()[MASTER].qdiscs, before[MASTER].qdiscs);
     roll_back(&cluster, &database);
     everyone_reaches_every_pod();
-    assert_eq!(Vec::from_iter(cluster.nodes().map(Footprint::of)), before);
+    assert_eq!(footprints(), before);
     // What a rollback costs: only Holdfast knew where this connection went.
     assert!(opened_by_holdfast.ask().is_err());
     expect_alive(&inherited);
+}
+
+/// The kernel drops what a device sends while it adds a qdisc, so that must not happen under traffic.
+fn add_clsact_qdiscs(node: &Node) {
+    let links: Vec<Value> = serde_json::from_str(&node.run("ip -j link")).unwrap();
+    for link in links {
+        let device = link["ifname"].as_str().unwrap();
+        node.run(&format!("tc qdisc add dev {device} clsact"));
+    }
 }
 
 fn start_agent(cluster: &Cluster, node: &Node, ready_then: usize) {
@@ -114,7 +124,6 @@ fn roll_back(cluster: &Cluster, database: &Database) {
             has_kube_proxy_rules(node)
         });
         assert!(machine.agent_container().is_some());
-        assert!(!Footprint::of((node, machine)).qdiscs.is_empty());
         let links = Links::of((node, machine));
 
         let here = format!(
