@@ -34,7 +34,7 @@ fn from_kube_proxy_and_back() {
     let footprints = || Vec::from_iter(cluster.nodes().map(Footprint::of));
     let before = footprints();
 
-    // With clsact, a later pod gets a qdisc for the cleanup to remove.
+    // With clsact, the host link and a later pod get qdiscs for the cleanup to remove.
     cluster.install(
         r"--set-string nodeSelector.holdfast\.lb/agent=true
           --set extraEnv[0].name=HOLDFAST_TC_ATTACH,extraEnv[0].value=clsact",
@@ -59,8 +59,7 @@ fn from_kube_proxy_and_back() {
         .dial(Tcp, database.service.cluster_ip(V4, 80));
     let opened_by_holdfast = opened_by_holdfast.connect().unwrap();
     opened_by_holdfast.ask().unwrap();
-    assert_ne!(footprints()[MASTER].qdiscs, before[MASTER].qdiscs);
-    roll_back(&cluster, &database);
+    roll_back(&cluster, &database, &before);
     everyone_reaches_every_pod();
     assert_eq!(footprints(), before);
     // What a rollback costs: only Holdfast knew where this connection went.
@@ -114,16 +113,17 @@ fn select_every_node(cluster: &Cluster) {
     );
 }
 
-fn roll_back(cluster: &Cluster, database: &Database) {
+fn roll_back(cluster: &Cluster, database: &Database, before: &[Footprint]) {
     cluster.helm(
         "upgrade holdfast CHART --reuse-values --set cleanup=true,updateStrategy.type=OnDelete",
     );
-    for ((node, machine), proxy) in cluster.nodes().zip(KUBE_PROXIES) {
+    for (((node, machine), proxy), before) in cluster.nodes().zip(KUBE_PROXIES).zip(before) {
         node.start_proxy(proxy);
         eventually("kube-proxy has made its rules", PATIENCE, || {
             has_kube_proxy_rules(node)
         });
         assert!(machine.agent_container().is_some());
+        assert_ne!(Footprint::of((node, machine)).qdiscs, before.qdiscs);
         let links = Links::of((node, machine));
 
         let here = format!(
