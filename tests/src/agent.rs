@@ -147,6 +147,31 @@ impl<'a> Agent<'a> {
         });
     }
 
+    /// The other nodes on its segment, as `status` lists them.
+    pub fn peers(self) -> Vec<Value> {
+        let status: Value = self.json("status");
+        let peers = status["segment"]["peers"].as_array();
+        peers.cloned().unwrap_or_default()
+    }
+
+    /// Waits until it hands flows to this many other nodes, instead of masquerading them.
+    #[track_caller]
+    pub fn wait_for_owners(self, count: usize) {
+        eventually(
+            &format!("{} knows its peers", self.0.name()),
+            SETTLE,
+            || {
+                let peers = self.peers();
+                let is_ready =
+                    |peer: &&Value| peer["takesFlows"] == true && peer["presence"] == "running";
+                let ready = peers.iter().filter(is_ready).count();
+                (ready == count && self.dump("lb_owners").len() >= count)
+                    .then_some(())
+                    .ok_or(peers)
+            },
+        );
+    }
+
     /// Whether both directions of a pod's device are hooked. Ingress is attached last.
     pub(crate) fn is_attached(self, pod: &Pod) -> bool {
         let has_pin = |name| {

@@ -100,13 +100,14 @@ impl Takeover {
     /// The worker that both workers' agents name, once each hands flows to both other nodes. Until
     /// then some connections would be masqueraded, and would die with the holder.
     fn settled_holder(&self) -> usize {
+        for node in [1, 2] {
+            self.lab.node(node).agent().wait_for_owners(2);
+        }
         eventually("the agents agree on a holder", SETTLE, || {
             let named = [1, 2].map(|node| {
                 let status: Value = self.lab.node(node).agent().json("status");
-                let peers = status["segment"]["peers"].as_array().into_iter().flatten();
-                let owners = peers.filter(|peer| peer["takesFlows"] == true).count();
                 let addresses = status["announcement"]["addresses"].as_array().cloned();
-                let mut addresses = addresses.into_iter().flatten().filter(|_| owners == 2);
+                let mut addresses = addresses.into_iter().flatten();
                 let entry = addresses.find(|it| it["address"] == ADDRESSES.v4.to_string())?;
                 (1..3).find(|&node| entry["holder"] == self.lab.node(node).name())
             });

@@ -7,13 +7,13 @@ use lb_tests::Habit::{Answers, Mute};
 use lb_tests::Protocol::{Tcp, Udp};
 use lb_tests::{Family, Lab, Load, Proxy, SETTLE, eventually};
 
-use crate::routed::{Open, PORT, Routed, TARGET, from_files, peers, wait_for_owners};
+use crate::routed::{Open, PORT, Routed, TARGET, from_files};
 
 const SILENCE: Duration = Duration::from_millis(500);
 
 fn wait_until_an_agent_is_missed(w: &Routed) {
     eventually("the entry node misses the agent", SETTLE, || {
-        let peers = peers(w.lab.node(0));
+        let peers = w.lab.node(0).agent().peers();
         let running = peers.iter().filter(|peer| peer["presence"] == "running");
         running.count() == 1
     });
@@ -62,9 +62,14 @@ fn flows_follow_their_owner_to_a_new_mac_address() {
         w.lab.node(node).ip("neighbour flush dev eth0");
     }
     eventually("the entry node knows the address", SETTLE, || {
-        peers(w.lab.node(0)).iter().any(|peer| peer["mac"] == MAC)
+        w.lab
+            .node(0)
+            .agent()
+            .peers()
+            .iter()
+            .any(|peer| peer["mac"] == MAC)
     });
-    wait_for_owners(w.lab.node(0), 2);
+    w.lab.node(0).agent().wait_for_owners(2);
     w.dial(Tcp, Family::V4).ask().unwrap();
     let answers = flows.each_ref().map(|open| open.0.ask());
     assert_eq!(answers, flows.map(|open| Ok(open.first_answer().clone())));

@@ -7,7 +7,7 @@ use lb_tests::Protocol::{Tcp, Udp};
 use lb_tests::{Failure, Family, Lab, Load, Proxy, SETTLE, Xdp, eventually};
 use serde_json::json;
 
-use crate::routed::{Open, Routed, TARGET, from_files, wait_for_owners};
+use crate::routed::{Open, Routed, TARGET, from_files};
 
 fn all_are_unchanged(flows: &[Open]) {
     std::thread::scope(|scope| {
@@ -79,7 +79,7 @@ fn no_connection_breaks_while_the_route_flips_and_agents_restart() {
             node.proxy().kill();
             node.proxy().start();
             node.wait_for_proxy();
-            wait_for_owners(node, 2);
+            node.agent().wait_for_owners(2);
         }
     }
     let timeline = load.stop();
@@ -127,7 +127,7 @@ fn a_connection_that_nobody_owns_is_reset_but_not_while_an_agent_cannot_answer()
     owner.agent().cleanup();
     owner.proxy().start();
     owner.wait_for_proxy();
-    wait_for_owners(owner, 2);
+    owner.agent().wait_for_owners(2);
     // The second has never seen these, and the first hands them to the node that has forgotten.
     for (entry, open) in [2, 0].into_iter().cycle().zip(&lost) {
         w.enter_by(&[entry]);
@@ -156,7 +156,7 @@ fn connections_that_kube_proxy_made_stay_with_conntrack() {
     let far = entry.pod("far");
     far.serve(TARGET);
     w.publish(&w.web, w.pods.iter().chain([&far]));
-    wait_for_owners(w.lab.node(1), 1);
+    w.lab.node(1).agent().wait_for_owners(1);
     w.enter_by(&[1]);
     let open = w.open(Tcp, 3);
     for open in &open {
@@ -182,7 +182,7 @@ fn connections_that_kube_proxy_made_stay_with_conntrack() {
     entry.proxy().stop();
     entry.start_proxy(Proxy::holdfast());
     entry.wait_for_proxy();
-    wait_for_owners(entry, 2);
+    entry.agent().wait_for_owners(2);
     w.enter_by(&[0]);
     all_are_unchanged(&inherited);
     let claimed = entry.metric("holdfast_owner_searches_total{outcome=\"conntrack\"}");

@@ -7,7 +7,7 @@ use lb_tests::{Family, Node, Proxy, SETTLE, eventually, write_file};
 use serde_json::Value;
 use socket2::{Domain, Type};
 
-use crate::routed::{Open, Routed, annotated, from_files, peers, wait_for_owners};
+use crate::routed::{Open, Routed, annotated, from_files};
 
 const PEER_PORT: u16 = 10_256;
 
@@ -52,7 +52,7 @@ fn a_cluster_that_asks_for_none_of_it_has_no_port_and_no_cache() {
         .nodes()
         .iter()
         .for_each(|node| restart(node, &["--direct-return"]));
-    wait_for_owners(node, 2);
+    node.agent().wait_for_owners(2);
     assert!(
         w.open(Tcp, 2)
             .iter()
@@ -73,7 +73,7 @@ fn forged_replayed_and_malformed_messages_change_nothing() {
         node.wait_for_proxy();
     }
     let (entry, owner) = (w.lab.node(0), w.lab.node(1));
-    wait_for_owners(entry, 1);
+    entry.agent().wait_for_owners(1);
     (entry.agent()).wait_for_problem(&["192.168.50.12", "not signed with this node's key"]);
     let open = w.open(Tcp, 2);
     for open in &open {
@@ -100,7 +100,10 @@ fn forged_replayed_and_malformed_messages_change_nothing() {
     let impostor = owner.socket(Domain::IPV4, Type::DGRAM, None).unwrap();
     impostor.bind_device(Some(b"eth0")).unwrap();
     impostor.set_broadcast(true).unwrap();
-    let (before, everybody) = (peers(entry), SocketAddr::from(([255; 4], PEER_PORT)));
+    let (before, everybody) = (
+        entry.agent().peers(),
+        SocketAddr::from(([255; 4], PEER_PORT)),
+    );
     let mut rng = fastrand::Rng::with_seed(10_256);
     for _ in 0..30 {
         let mut damaged = hello.to_vec();
@@ -116,7 +119,7 @@ fn forged_replayed_and_malformed_messages_change_nothing() {
         ["replayed", "unsigned", "malformed"].map(|reason| rejected(entry, reason) >= 30.0)
             == [true; 3]
     });
-    assert_eq!(peers(entry), before);
+    assert_eq!(entry.agent().peers(), before);
     open.iter().for_each(Open::is_unchanged);
 }
 
@@ -134,11 +137,11 @@ fn without_a_key_a_host_that_is_no_node_is_not_heard_and_ipv6_alone_will_do() {
     eventually("the agent answers", SETTLE, || {
         entry.agent().try_run(&["status", "--check"])
     });
-    wait_for_owners(entry, 1);
+    entry.agent().wait_for_owners(1);
     eventually("the stranger is rejected", SETTLE, || {
         rejected(entry, "unknown_node") > 0.0
     });
-    assert_eq!(peers(entry).len(), 1);
+    assert_eq!(entry.agent().peers().len(), 1);
     eventually("the Node's backend sees the client", SETTLE, || {
         let answer = w.dial(Tcp, Family::V6).ask().unwrap();
         answer.server == "web-1" && w.is_client(&answer)

@@ -4,10 +4,10 @@ use std::net::SocketAddr;
 
 use lb_tests::Protocol::{self, Tcp};
 use lb_tests::{
-    Addresses, Answer, Builder, Connection, Dial, Endpoint, Family, Lab, Node, Pod, SETTLE, Server,
+    Addresses, Answer, Builder, Connection, Dial, Endpoint, Family, Lab, Pod, SETTLE, Server,
     Service, Source, eventually,
 };
-use serde_json::{Value, json};
+use serde_json::json;
 
 pub const PORT: u16 = 80;
 pub const TARGET: u16 = 8080;
@@ -38,7 +38,7 @@ impl Routed {
     pub fn start(builder: Builder) -> Self {
         let world = Self::unsettled(builder);
         for node in world.lab.nodes() {
-            wait_for_owners(node, world.lab.nodes().len() - 1);
+            node.agent().wait_for_owners(world.lab.nodes().len() - 1);
         }
         world.publish(&world.web, &world.pods);
         world
@@ -146,22 +146,4 @@ impl Open {
     pub fn is_unchanged(&self) {
         assert_eq!(self.0.ask().as_ref(), Ok(&self.1));
     }
-}
-
-pub fn peers(node: &Node) -> Vec<Value> {
-    let status: Value = node.agent().json("status");
-    let peers = status["segment"]["peers"].as_array();
-    peers.cloned().unwrap_or_default()
-}
-
-#[track_caller]
-pub fn wait_for_owners(node: &Node, count: usize) {
-    eventually(&format!("{} knows its peers", node.name()), SETTLE, || {
-        let peers = peers(node);
-        let is_ready = |peer: &&Value| peer["takesFlows"] == true && peer["presence"] == "running";
-        let ready = peers.iter().filter(is_ready).count();
-        (ready == count && node.agent().dump("lb_owners").len() >= count)
-            .then_some(())
-            .ok_or(peers)
-    });
 }

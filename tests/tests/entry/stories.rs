@@ -9,7 +9,7 @@ use lb_tests::{Failure, Family, Host, Lab, Proxy, SETTLE, Source, eventually, la
 use serde_json::{Value, json};
 
 use crate::holders::{ANNOUNCE, wait_for_holders};
-use crate::routed::{from_files, wait_for_owners};
+use crate::routed::from_files;
 
 const CONNECTIONS: usize = 40;
 const APISERVER_PORT: u16 = 6443;
@@ -41,7 +41,7 @@ fn connections_that_open_as_a_split_heals_outlive_the_holder() {
     let story = Takeover::stage(from_files(), Proxy::holdfast(), Mover::Holdfast);
     let holder = story.holder();
     story.route_by(Some(holder));
-    wait_for_owners(holder, 2);
+    holder.agent().wait_for_owners(2);
     holder.cut_off();
     eventually("the holder has lost the others", SETTLE, || {
         let status: Value = holder.agent().json("status");
@@ -64,7 +64,7 @@ fn connections_outlive_the_node_from_which_keepalived_moves_the_address() {
         .lab
         .nodes()
         .iter()
-        .for_each(|node| wait_for_owners(node, 2));
+        .for_each(|node| node.agent().wait_for_owners(2));
     let connections = story.open(CONNECTIONS);
     story.cut_power();
     assert_eq!(connections.broken(), 0);
