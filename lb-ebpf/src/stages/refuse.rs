@@ -11,7 +11,7 @@ use lb_common::{
     tcp::{ACK, FIN, RST, SYN},
 };
 
-use super::{choose, icmp, nat, report, select::find_frontend};
+use super::{choose, icmp, nat, owner::is_direct_frontend, report, select::find_frontend};
 use crate::{
     context::{
         header::{Header, Ipv4Header, Ipv6Header, SctpHeader, TcpHeader, UdpHeader, swap_order},
@@ -77,6 +77,9 @@ pub fn stray<P: Packet, A: Ip>(context: &PacketContext<P, A>, scratch: &mut Scra
         Some(Role::HOST) => return Outcome::Refuse,
         // The address may be a real host's, to which the pod connected before the Service existed.
         Some(Role::POD) if !is_cluster_ip => {}
+        // Another node may own the connection, and this one has no link yet on which to ask.
+        _ if scratch.settings.segment_ifindex == 0
+            && is_direct_frontend(&key.tuple.destination, port, key.protocol) => {}
         _ => packet.set_mark(mark),
     }
     Outcome::Pass

@@ -98,6 +98,44 @@ fn a_rebooted_node_resets_no_connection_of_an_owner_whose_agent_it_has_not_met()
 }
 
 #[test]
+fn a_rebooted_node_resets_no_connection_whose_segments_come_as_it_starts() {
+    let w = Routed::start(from_files());
+    w.publish(&w.web, &w.pods[..1]);
+    let entry = w.lab.node(0);
+    let open = Vec::from_iter((0..100).map(|_| Open::new(w.dial(Tcp, Family::V4))));
+    entry.proxy().kill();
+    entry.agent().lose_kernel_state();
+    std::thread::scope(|scope| {
+        entry.proxy().start();
+        // With their retransmissions, they leave no gap of more than a few milliseconds.
+        for open in &open {
+            scope.spawn(|| open.is_unchanged());
+            sleep(Duration::from_millis(3));
+        }
+    });
+}
+
+#[test]
+fn a_node_that_has_no_link_to_ask_on_resets_no_connection() {
+    let w = Routed::start(from_files());
+    w.publish(&w.web, &w.pods[..1]);
+    let open = Family::BOTH.map(|family| Open::new(w.dial(Tcp, family)));
+    let lone = w.lab.node(2);
+    lone.proxy().kill();
+    lone.agent().lose_kernel_state();
+    lone.start_proxy(Proxy::holdfast_with(&["--segment-interface", "absent"]));
+    lone.wait_for_proxy();
+    w.enter_by(&[2]);
+    std::thread::scope(|scope| {
+        for open in &open {
+            scope.spawn(|| open.is_unchanged());
+        }
+        sleep(SILENCE);
+        w.enter_by(&[0]);
+    });
+}
+
+#[test]
 fn a_backend_is_not_evicted_for_young_streams_that_came_by_another_node() {
     let w = Routed::start(from_files().nodes(4));
     let web = w.web.clone().port(Udp, PORT + 1, TARGET);
