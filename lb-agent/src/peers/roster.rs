@@ -69,6 +69,8 @@ pub struct Roster {
 struct Exchange {
     nonce: Option<u64>,
     challenged_at: Moment,
+    /// Another challenge waits for the gap to pass.
+    is_pending: bool,
     /// A replayed challenge must not use up the answer to a new one, so each session has its own.
     introduced: BTreeMap<u64, Moment>,
 }
@@ -243,7 +245,8 @@ impl Roster {
 
     fn challenge(&mut self, to: IpAddr, now: Moment) {
         let exchange = self.exchanges.entry(to).or_default();
-        if now.since(exchange.challenged_at) >= REPLY_GAP {
+        exchange.is_pending = now.since(exchange.challenged_at) < REPLY_GAP;
+        if !exchange.is_pending {
             exchange.challenged_at = now;
             let random = || getrandom::u64().expect("the kernel gives random numbers");
             let nonce = *exchange.nonce.get_or_insert_with(random);
@@ -310,10 +313,20 @@ impl Roster {
             self.challenge(address, now);
             self.actions.push_back(Action::Probe(address));
         }
+        for (address, _) in Vec::from_iter(self.pending_challenges()) {
+            self.challenge(address, now);
+        }
+    }
+
+    /// Each with when it is due.
+    fn pending_challenges(&self) -> impl Iterator<Item = (IpAddr, Moment)> {
+        let pending = self.exchanges.iter().filter(|(_, it)| it.is_pending);
+        pending.map(|(address, it)| (*address, it.challenged_at + REPLY_GAP))
     }
 
     pub fn next_due(&self, now: Moment) -> Moment {
-        self.next_hello.min(now + PROBE_GAP / 2)
+        let challenges = self.pending_challenges().map(|(_, due)| due);
+        challenges.fold(self.next_hello.min(now + PROBE_GAP / 2), Moment::min)
     }
 
     pub fn poll(&mut self) -> Option<Action> {

@@ -142,6 +142,8 @@ impl Task {
                 session.roster.on_time(now);
                 next_review = session.roster.next_due(now);
             }
+            // A message may have left a challenge pending.
+            next_review = next_review.min(session.roster.next_due(now));
             session.search.on_time(&session.roster, now);
             if self.publish(&session) || Instant::now() >= next_audit {
                 next_audit = Instant::now() + AUDIT_GAP;

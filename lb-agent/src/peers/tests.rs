@@ -241,6 +241,35 @@ fn without_a_key_only_a_nodes_own_address_is_heard_and_few_names_are_fetched() {
     ));
 }
 
+#[test]
+fn a_challenge_that_would_come_too_soon_is_sent_once_its_gap_has_passed() {
+    let mut segment = Segment::new(1);
+    segment.run(STEP * 4);
+    let (roster, start) = (&mut segment.rosters[0], segment.now);
+    let challenges = |roster: &mut Roster| {
+        let actions = std::iter::from_fn(|| roster.poll());
+        let is_challenge = |it: &Action| matches!(it, Action::Send(_, Body::Challenge { .. }));
+        actions.filter(is_challenge).count()
+    };
+    for sequence in 1..10 {
+        let message = Message {
+            sender: "n1".into(),
+            session: 1,
+            sequence,
+            body: Body::Challenge { nonce: 7 },
+        };
+        roster.on_message(message, address(1), start).unwrap();
+    }
+    assert_eq!(challenges(roster), 1);
+
+    assert_eq!(roster.next_due(start), start + STEP);
+    let later = [1, 2].map(|steps| {
+        roster.on_time(start + STEP * steps);
+        challenges(roster)
+    });
+    assert_eq!(later, [1, 0]);
+}
+
 fn segment_from(port: u16) -> Inquiry {
     let mut inquiry = Inquiry::zeroed();
     (inquiry.tuple.ports.source, inquiry.protocol) = (port, protocol::TCP);
