@@ -136,13 +136,11 @@ impl Takeover {
     /// Waits until the router sends the address's traffic to its usual holder.
     #[track_caller]
     pub fn wait_for_holder(&self) {
-        let links: Value =
-            serde_json::from_str(&self.holder().run("ip -j link show eth0")).expect("JSON");
-        let mac = links[0]["address"].as_str().expect("a MAC address");
+        let mac = self.holder().link("eth0").address;
         eventually("the usual holder serves", SETTLE, || {
             let is_served = self.ask().is_ok();
             let entry = (self.lab.router()).run(&format!("ip neighbour show {}", ADDRESSES.v4));
-            (is_served && entry.contains(mac))
+            (is_served && entry.contains(&mac))
                 .then_some(())
                 .ok_or(entry)
         });

@@ -2,6 +2,7 @@
 
 mod addresses;
 pub(crate) mod cni;
+mod device;
 mod fabric;
 mod firewall;
 mod habitat;

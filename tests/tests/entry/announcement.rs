@@ -11,7 +11,7 @@ use lb_tests::{
 use serde_json::{Value, json};
 
 use crate::holders::{
-    ANNOUNCE, announced, held_by, mac_of, wait_for_agreement, wait_for_holders, wait_for_router,
+    ANNOUNCE, announced, held_by, wait_for_agreement, wait_for_holders, wait_for_router,
 };
 
 const PORT: u16 = 8080;
@@ -474,7 +474,12 @@ fn only_the_segments_device_answers_and_only_frames_that_are_for_it() {
     // Its claims would confirm the router's entries too.
     node.proxy().kill();
     for address in addresses {
-        assert!(confirms(router, "switch", address, &mac_of(node)));
+        assert!(confirms(
+            router,
+            "switch",
+            address,
+            &node.link("eth0").address
+        ));
         assert!(!confirms(router, "switch", address, "02:00:00:00:00:99"));
         assert!(!confirms(&world.backend, "eth0", address, pod_gateway));
     }

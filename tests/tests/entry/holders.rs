@@ -40,16 +40,15 @@ pub fn wait_for_holders<'a>(nodes: &[&'a Node], addresses: &[IpAddr]) -> Vec<&'a
     })
 }
 
-pub fn mac_of(node: &Node) -> String {
-    let links: Value = serde_json::from_str(&node.run("ip -j link show eth0")).expect("JSON");
-    links[0]["address"].as_str().expect("a MAC").to_owned()
-}
-
 /// Waits until each address is held by exactly one of `nodes`, and the router sends its traffic
 /// there. It makes the router ask nothing.
 #[track_caller]
 pub fn wait_for_router(lab: &Lab, nodes: &[&Node], addresses: &[IpAddr]) {
-    let macs = BTreeMap::from_iter(nodes.iter().map(|node| (node.name(), mac_of(node))));
+    let macs = BTreeMap::from_iter(
+        nodes
+            .iter()
+            .map(|node| (node.name(), node.link("eth0").address)),
+    );
     eventually("the router knows the holders", SETTLE, || {
         let holders = wait_for_holders(nodes, addresses);
         let entries = lab.router().run("ip neighbour show dev switch");

@@ -30,7 +30,7 @@ fn from_kube_proxy_and_back() {
     everyone_reaches_every_pod();
     let database = Database::start(lab);
     let inherited = database.connect();
-    lab.nodes().iter().for_each(add_clsact_qdiscs);
+    lab.nodes().iter().for_each(|node| node.add_clsact_qdiscs());
     let footprints = || Vec::from_iter(cluster.nodes().map(Footprint::of));
     let before = footprints();
 
@@ -65,15 +65,6 @@ fn from_kube_proxy_and_back() {
     // What a rollback costs: only Holdfast knew where this connection went.
     assert!(opened_by_holdfast.ask().is_err());
     expect_alive(&inherited);
-}
-
-/// The kernel drops what a device sends while it adds a qdisc, so that must not happen under traffic.
-fn add_clsact_qdiscs(node: &Node) {
-    let links: Vec<Value> = serde_json::from_str(&node.run("ip -j link")).unwrap();
-    for link in links {
-        let device = link["ifname"].as_str().unwrap();
-        node.run(&format!("tc qdisc add dev {device} clsact"));
-    }
 }
 
 fn start_agent(cluster: &Cluster, node: &Node, ready_then: usize) {

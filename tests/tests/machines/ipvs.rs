@@ -57,6 +57,7 @@ fn migrate_under_traffic() {
             .contains("IPVS scheduler lc")
     );
 
+    node.add_clsact_qdiscs();
     let targets = calls.clone();
     let load = Load::start(Duration::from_millis(200), move |number| {
         let ((host, to), protocol) = (

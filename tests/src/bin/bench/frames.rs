@@ -7,7 +7,6 @@ use etherparse::{
     TransportHeader,
 };
 use lb_tests::Host;
-use serde_json::Value;
 
 use crate::shared::{FORWARDED_TTL, FRAME_V4, FRAME_V6, TRANSPORT_V4, TRANSPORT_V6};
 
@@ -43,13 +42,10 @@ pub enum Segment {
 
 impl Device {
     pub fn find(host: &Host, name: &str) -> Self {
-        let links = host.run(&format!("ip -json link show dev {name}"));
-        let link = &serde_json::from_str::<Value>(&links).expect("JSON from ip")[0];
-        let octets = link["address"].as_str().expect("a MAC address").split(':');
-        let octets = octets.filter_map(|octet| u8::from_str_radix(octet, 16).ok());
+        let link = host.link(name);
         Self {
-            index: link["ifindex"].as_u64().expect("an index") as u32,
-            mac: octets.collect::<Vec<_>>().try_into().expect("six octets"),
+            index: link.index,
+            mac: link.mac(),
         }
     }
 

@@ -243,13 +243,7 @@ fn a_frame_with_a_priority_tag_is_translated(w: &World) {
     const PRIORITY_5: u16 = 5 << 13;
     let (service, router) = (w.service("tagged").with_node_ports(), w.lab.router());
     w.publish(&service, [&w.local, &w.remote]);
-    let mac = |host: &Host, device| {
-        let text = host.run(&format!("ip -brief link show {device}"));
-        let octets = text.split_whitespace().nth(2).unwrap().split(':');
-        let octets = Vec::from_iter(octets.map(|octet| u8::from_str_radix(octet, 16).unwrap()));
-        <[u8; 6]>::try_from(octets).unwrap()
-    };
-    let (source, destination) = (mac(router, "switch"), mac(w.here(), "eth0"));
+    let (source, destination) = (router.link("switch").mac(), w.here().link("eth0").mac());
 
     for path in w
         .call(router, node_port(w.here(), &service))

@@ -98,11 +98,11 @@ impl Rig {
         lab.apply(&elsewhere);
 
         let link_from = |peer: &Host, device| {
-            let source = mac(peer, device);
+            let source = peer.link(device).mac();
             add_neighbour(node, "eth0", peer.addresses(), source);
             Link {
                 source,
-                destination: mac(node, "eth0"),
+                destination: node.link("eth0").mac(),
             }
         };
         let rig = Self {
@@ -116,8 +116,8 @@ impl Rig {
             wide: Side::create(&lab, "wide", 1, 1500),
             narrow: Side::create(&lab, "narrow", 2, 1400),
             from_pod: Link {
-                source: mac(&client, "eth0"),
-                destination: mac(node, "cni0"),
+                source: client.link("eth0").mac(),
+                destination: node.link("cni0").mac(),
             },
             from_router: link_from(lab.router(), "switch"),
             from_worker: link_from(worker, "eth0"),
@@ -217,7 +217,7 @@ impl Side {
             backend,
             from_backend: Link {
                 source: SIDE_NEIGHBOUR,
-                destination: mac(lab.node(0), name),
+                destination: lab.node(0).link(name).mac(),
             },
         }
     }
@@ -242,14 +242,4 @@ fn add_neighbour(node: &Node, device: &str, addresses: Addresses, mac: Mac) {
     let add =
         |address| format!("neighbour replace {address} lladdr {mac} dev {device} nud permanent\n");
     node.ip(&addresses.both().map(add).concat());
-}
-
-fn mac(host: &Host, device: &str) -> Mac {
-    let links: Value =
-        serde_json::from_str(&host.run(&format!("ip -json link show {device}"))).unwrap();
-    let bytes = links[0]["address"].as_str().unwrap().split(':');
-    let bytes: Vec<_> = bytes
-        .map(|byte| u8::from_str_radix(byte, 16).unwrap())
-        .collect();
-    bytes.try_into().unwrap()
 }
