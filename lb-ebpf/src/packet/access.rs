@@ -76,6 +76,8 @@ impl Mark {
     pub const CLONE: Self = Self(0x4803);
     /// A segment of the agent's, which the egress program is to send out of another device.
     pub const RELAYED: Self = Self(0x4804);
+    /// A segment that has no flow here, and whose owner this node cannot ask for.
+    pub const OWNER_UNKNOWN: Self = Self(0x4805);
 
     /// A segment for a frontend that has no flow here. `digest` stands for its destination.
     #[inline(always)]

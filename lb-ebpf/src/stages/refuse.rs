@@ -57,6 +57,11 @@ pub fn stray<P: Packet, A: Ip>(context: &PacketContext<P, A>, scratch: &mut Scra
     let (packet, key) = (context.packet, &context.header.key);
     let port = key.tuple.ports.destination;
     let mark = Mark::stray(hash::mix(port.into(), key.tuple.destination.word_sum()) as u8);
+    let is_direct = || is_direct_frontend(&key.tuple.destination, port, key.protocol);
+    if P::HOOK == Hook::EGRESS && packet.mark() == Mark::OWNER_UNKNOWN && is_direct() {
+        report::packet(Counter::DropOwnerUnknown, key);
+        return Outcome::Drop;
+    }
     if P::HOOK == Hook::EGRESS && packet.mark() != mark {
         return Outcome::Pass;
     }
@@ -78,8 +83,9 @@ pub fn stray<P: Packet, A: Ip>(context: &PacketContext<P, A>, scratch: &mut Scra
         // The address may be a real host's, to which the pod connected before the Service existed.
         Some(Role::POD) if !is_cluster_ip => {}
         // Another node may own the connection, and this one has no link yet on which to ask.
-        _ if scratch.settings.segment_ifindex == 0
-            && is_direct_frontend(&key.tuple.destination, port, key.protocol) => {}
+        _ if scratch.settings.segment_ifindex == 0 && is_direct() => {
+            packet.set_mark(Mark::OWNER_UNKNOWN)
+        }
         _ => packet.set_mark(mark),
     }
     Outcome::Pass
