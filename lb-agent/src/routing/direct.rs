@@ -11,7 +11,7 @@ use crate::model::{
     AddressRange, Frontend, FrontendKind, Node, NodeName, Pool, Protocol, Service, Slice,
 };
 
-/// The node of each backend that a flow may be handed to. `None` stands for this one.
+/// The node of each backend, which may own its flows. `None` stands for this one.
 pub type Placements = Vec<(IpAddr, Option<NodeName>)>;
 
 /// What holds for a Service that does not say.
@@ -90,10 +90,9 @@ fn own_pool(
     eviction::pool(here(all), &[], here(serving).into_iter(), health)
 }
 
+/// A `Local` policy hands over no new flow, but its connections have owners all the same.
 pub fn placements(routes: &Routes, node: &Node) -> Placements {
-    // Under a `Local` policy, a new flow stays on the node that it enters by.
-    if (routes.frontends.iter()).all(|frontend| frontend.own.is_none() || frontend.inside.is_some())
-    {
+    if (routes.frontends.iter()).all(|frontend| frontend.own.is_none()) {
         return Vec::new();
     }
     let mut placements = Vec::from_iter(routes.backends.iter().filter_map(|(backend, place)| {

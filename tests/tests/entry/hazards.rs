@@ -6,6 +6,7 @@ use std::time::Duration;
 use lb_tests::Habit::{Answers, Mute};
 use lb_tests::Protocol::{Tcp, Udp};
 use lb_tests::{Family, Lab, Load, Proxy, SETTLE, eventually};
+use serde_json::json;
 
 use crate::routed::{Open, PORT, Routed, TARGET, from_files};
 
@@ -77,9 +78,20 @@ fn flows_follow_their_owner_to_a_new_mac_address() {
 
 #[test]
 fn a_rebooted_node_resets_no_connection_of_an_owner_whose_agent_it_has_not_met() {
+    reboot_while_the_owners_agent_is_down("Cluster");
+}
+
+#[test]
+fn a_rebooted_node_resets_no_connection_under_a_local_policy_either() {
+    reboot_while_the_owners_agent_is_down("Local");
+}
+
+fn reboot_while_the_owners_agent_is_down(policy: &str) {
     let w = Routed::start(from_files());
-    w.publish(&w.web, &w.pods[..1]);
+    let policy = json!({ "externalTrafficPolicy": policy });
+    w.publish(&w.web.clone().spec(policy), &w.pods[..1]);
     let (entry, owner) = (w.lab.node(0), w.lab.node(1));
+    w.enter_by(&[1]);
     let open = Open::new(w.dial(Tcp, Family::V4));
     owner.proxy().kill();
     open.is_unchanged();
@@ -88,6 +100,7 @@ fn a_rebooted_node_resets_no_connection_of_an_owner_whose_agent_it_has_not_met()
     entry.agent().lose_kernel_state();
     entry.proxy().start();
     entry.wait_for_proxy();
+    w.enter_by(&[0]);
     // It is longer than an agent waits to meet the others.
     sleep(Duration::from_secs(6));
     std::thread::scope(|scope| {
@@ -130,7 +143,9 @@ fn a_node_that_has_no_link_to_ask_on_resets_no_connection() {
         for open in &open {
             scope.spawn(|| open.is_unchanged());
         }
-        sleep(SILENCE);
+        eventually("their segments are dropped", SETTLE, || {
+            lone.metric(r#"holdfast_drops_total{reason="owner_unknown"}"#) >= 4.0
+        });
         w.enter_by(&[0]);
     });
 }
