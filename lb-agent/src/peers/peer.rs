@@ -143,6 +143,11 @@ impl Peer {
         self.silence(now) < SUSPICIOUS
     }
 
+    /// Whether its agent has been silent for longer than a restart takes.
+    pub fn is_gone(&self, now: Moment) -> bool {
+        now.since(self.heard_at) >= GONE
+    }
+
     /// True if it is to be probed now.
     pub fn take_probe(&mut self, now: Moment) -> bool {
         let is_suspect = now.since(self.heard_at) >= SUSPICIOUS || self.session.is_none();
@@ -157,7 +162,7 @@ impl Peer {
 
     /// Brings its presence and its obstacle up to date.
     pub fn judge(&mut self, census: &Census, now: Moment) {
-        let is_gone = now.since(self.heard_at) >= GONE;
+        let is_gone = self.is_gone(now);
         if is_gone && self.silence(now) >= GONE {
             self.member.presence = Presence::Silent;
         } else if is_gone {

@@ -229,9 +229,9 @@ impl Roster {
             *name == member.name || (peer.member.mac != mac && peer.member.address != address)
         });
         // After a restart of its agent, its programs still know this node. After a reboot they
-        // masquerade what they are handed, for the moment until it has met this node again.
-        let old = self.peers.get(&message.sender);
-        let is_welcoming = old.is_some_and(|old| old.is_welcoming && old.member.mac == mac);
+        // would take it for a client, and pass its flows on to a third.
+        let is_welcoming = (self.peers.get(&message.sender))
+            .is_some_and(|old| old.is_welcoming && old.member.mac == mac && !old.is_gone(now));
         let mut peer = Peer::new(member, is_welcoming, now);
         peer.session = Some(Session::new(message.session, message.sequence));
         self.peers.insert(message.sender.clone(), peer);

@@ -26,7 +26,8 @@ const UDP_FLOWS_A_SECOND: u32 = 1000;
 const MAX_BATCHES: usize = 1024;
 const FIRST_GAP: Duration = Duration::from_millis(50);
 const LONGEST_GAP: Duration = Duration::from_millis(500);
-const UDP_PATIENCE: Duration = Duration::from_millis(200);
+/// It ends before the flow that the datagram has opened meanwhile is established, and so has an owner.
+const UDP_PATIENCE: Duration = Duration::from_millis(1500);
 const PATIENCE: Duration = Duration::from_secs(15);
 /// A member that is taken for dead still gets this long, as this node may just have been cut off.
 const GRACE: Duration = Duration::from_secs(1);

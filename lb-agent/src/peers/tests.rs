@@ -270,6 +270,37 @@ fn a_challenge_that_would_come_too_soon_is_sent_once_its_gap_has_passed() {
     assert_eq!(later, [1, 0]);
 }
 
+#[test]
+fn a_node_that_may_have_rebooted_gets_no_flows_until_it_knows_this_one() {
+    let obstacle_after = |outage| {
+        let mut segment = Segment::new(2);
+        segment.lose_power(1);
+        segment.run(outage);
+        let (roster, now) = (&mut segment.rosters[0], segment.now);
+        let message = |body| Message {
+            sender: "n1".into(),
+            session: 99,
+            sequence: 1,
+            body,
+        };
+        let challenge = message(Body::Challenge { nonce: 7 });
+        roster.on_message(challenge, address(1), now).unwrap();
+        let nonce = std::iter::from_fn(|| roster.poll()).find_map(|action| match action {
+            Action::Send(_, Body::Challenge { nonce }) => Some(nonce),
+            _ => None,
+        });
+        let introduction = message(Body::Introduction {
+            nonce: nonce.unwrap(),
+            mac: mac(1),
+            offer: Default::default(),
+        });
+        roster.on_message(introduction, address(1), now).unwrap();
+        roster.peer("n1").unwrap().obstacle
+    };
+    assert_eq!(obstacle_after(seconds(1)), None);
+    assert_eq!(obstacle_after(seconds(10)), Some(Obstacle::Unwelcome));
+}
+
 fn segment_from(port: u16) -> Inquiry {
     let mut inquiry = Inquiry::zeroed();
     (inquiry.tuple.ports.source, inquiry.protocol) = (port, protocol::TCP);
@@ -307,6 +338,24 @@ fn a_connection_is_reset_only_when_every_node_has_said_no_or_is_dead() {
     assert!(resets(&mut segment, &mut search, seconds(8)).is_empty());
     segment.lose_power(2);
     assert_eq!(resets(&mut segment, &mut search, seconds(6)), [true]);
+}
+
+#[test]
+fn the_owner_of_a_udp_flow_may_answer_late_but_only_while_a_new_flow_would_be_young() {
+    let is_found_after = |delay| {
+        let mut segment = Segment::new(2);
+        let mut search = Search::new(segment.now);
+        let mut inquiry = segment_from(1);
+        (inquiry.protocol, inquiry.tcp_flags) = (protocol::UDP, 0);
+        search.start(&[inquiry], |_| false, segment.now);
+        segment.run(delay);
+        search.on_time(&segment.rosters[0], segment.now);
+        let owner = segment.rosters[0].peer("n1").unwrap();
+        search.on_answer(owner, 0, &[Some(([1; 16], 80))]);
+        std::iter::from_fn(|| search.poll()).any(|it| matches!(it, search::Action::Found(..)))
+    };
+    assert!(is_found_after(seconds(1)));
+    assert!(!is_found_after(seconds(2)));
 }
 
 #[test]
