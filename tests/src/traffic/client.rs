@@ -135,6 +135,13 @@ impl Dial<'_> {
         Ok(Connection { socket, protocol })
     }
 
+    /// Whether no other socket of the host keeps it from its source address and port.
+    pub fn has_free_source(self) -> bool {
+        !self
+            .bind()
+            .is_err_and(|it| it.kind() == ErrorKind::AddrInUse)
+    }
+
     fn bind(self) -> io::Result<Socket> {
         let (socket, from) = (self.protocol.socket(self.host, self.to)?, self.from);
         if let Some(device) = self.device {

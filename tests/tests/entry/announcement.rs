@@ -75,6 +75,7 @@ impl World {
     fn expose_settled(&self) -> Vec<IpAddr> {
         let addresses = self.expose(0..SERVICES);
         wait_for_agreement(&self.all(), &addresses);
+        self.all().into_iter().for_each(wait_for_groups);
         self.reach(&addresses);
         addresses
     }
@@ -130,6 +131,13 @@ fn wait_for_share(node: &Node, share: &[IpAddr]) {
 fn takeovers(nodes: &[&Node], reason: &str) -> usize {
     let series = format!("{TAKEOVERS}{{reason=\"{reason}\"}}");
     nodes.iter().map(|node| node.metric(&series) as usize).sum()
+}
+
+/// A node joins an address's multicast group only after it has taken the address.
+fn wait_for_groups(node: &Node) {
+    eventually("the node has joined its groups", SETTLE, || {
+        groups(node) == held_by(node).iter().filter(|it| it.is_ipv6()).count()
+    });
 }
 
 fn groups(node: &Node) -> usize {
@@ -490,6 +498,7 @@ fn addresses_come_back_after_a_reboot_with_no_apiserver() {
     let world = World::start(Lab::builder().nodes(2));
     let addresses = world.expose(0..2);
     wait_for_agreement(&world.all(), &addresses);
+    world.all().into_iter().for_each(wait_for_groups);
     world.lab.apiserver(0).kill();
     for node in world.all() {
         node.proxy().stop();

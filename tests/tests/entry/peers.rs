@@ -44,7 +44,11 @@ fn a_cluster_that_asks_for_none_of_it_has_no_port_and_no_cache() {
     assert_eq!(is_on(), [true; 4]);
     w.publish(&annotated(w.web.clone(), "off"), &w.pods);
     restart(node, &[]);
-    assert_eq!(is_on(), [false; 4]);
+    // It is ready on the maps that it found, before it has read the Services.
+    eventually("all of it is off", SETTLE, || {
+        let parts = is_on();
+        (parts == [false; 4]).then_some(()).ok_or(parts)
+    });
 
     let unannotated = serde_json::json!({ "metadata": { "annotations": null } });
     w.publish(&w.web.clone().patch(unannotated), &w.pods);

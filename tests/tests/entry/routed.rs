@@ -7,7 +7,7 @@ use lb_tests::{
     Addresses, Answer, Builder, Connection, Dial, Endpoint, Family, Lab, Pod, SETTLE, Server,
     Service, Source, eventually,
 };
-use serde_json::json;
+use serde_json::{Value, json};
 
 pub const PORT: u16 = 80;
 pub const TARGET: u16 = 8080;
@@ -76,6 +76,8 @@ impl Routed {
                 let frontend = marker.cluster_ip(Family::V6, PORT);
                 !node.agent().programmed_backends(frontend).is_empty()
             });
+            // Changes that come together are written in any order, but all before the next answer.
+            node.agent().json::<Value>("status");
         }
     }
 

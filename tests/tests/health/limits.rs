@@ -4,7 +4,7 @@ use lb_tests::{Family, SETTLE, eventually};
 use serde_json::json;
 
 use crate::world::{
-    Backend, HASTY, Kind, PATIENT, World, assert_served_by, bar_connections, finish, lift,
+    Backend, HASTY, Kind, PATIENT, World, assert_served_by, bar_connections, finish, lift, next,
 };
 
 crate::tests![
@@ -45,10 +45,13 @@ fn with_every_backend_evicted_all_are_used() {
 
     assert_eq!(w.programmed(&web, &w.both()), Ok(()));
     assert!(w.here().metric("holdfast_fail_open_frontends") >= 2.0);
-    assert_served_by(
-        &finish(web.load(&w.client, PATIENT)),
-        &["survivor", "victim"],
-    );
+    // The agent would take back the first backend to answer, and leave the other out.
+    w.here().proxy().pause();
+    let load = web.load(&w.client, PATIENT);
+    assert_served_by(&next(&load, 30), &["survivor", "victim"]);
+    w.here().proxy().resume();
+    let later = finish(load);
+    assert!(later.failures().is_empty(), "{:?}", later.failures());
 }
 
 fn an_internal_local_policy_is_never_crossed() {

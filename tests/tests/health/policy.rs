@@ -76,7 +76,7 @@ fn a_shielded_backend_stays_until_its_node_dies(verdict: Verdict, applied: Appli
     let apps = KINDS.map(expose);
     let loads = apps.each_ref().map(|app| app.load(&w.client, PATIENT));
     if applied == AfterProbing {
-        next(&loads[0], 20);
+        apps.iter().for_each(|app| w.hear_from_victim(app));
         admit_only_the_client(&w, verdict);
     }
 
@@ -129,7 +129,7 @@ fn with_a_denied_client(apply_policy: impl FnOnce(&World, &Pod)) {
     let stranger = w.here().pod("stranger");
     let apps = KINDS.map(|kind| w.expose(kind));
     let loads = apps.each_ref().map(|app| app.load(&w.client, PATIENT));
-    next(&loads[0], 20);
+    apps.iter().for_each(|app| w.hear_from_victim(app));
 
     apply_policy(&w, &stranger);
     let knock = |app: &App| {

@@ -274,11 +274,18 @@ impl Sessions {
         w.await_state(&w.victim.pod, Kind::PlainUdp, "unprobeable");
         drop(stream);
         assert_served_by(&finish(load), &["victim"]);
+        self.open.iter().step_by(2).for_each(skip_echoes);
         for session in &self.open {
-            let answer = eventually("the echoes have been read", SETTLE, || session.ask());
-            assert_eq!(answer.server, "victim");
+            assert_eq!(session.ask().unwrap().server, "victim");
         }
     }
+}
+
+/// Reads all that has come back, so that the next answer is a new one.
+fn skip_echoes(udp: &Connection) {
+    const LAST: &[u8] = b"last";
+    udp.send(LAST).unwrap();
+    while udp.receive().unwrap() != LAST {}
 }
 
 fn a_blip_or_congestion_moves_no_session() {

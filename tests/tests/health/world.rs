@@ -178,6 +178,15 @@ impl World {
             .collect()
     }
 
+    /// Calls until the victim has answered the client in each family.
+    pub fn hear_from_victim(&self, app: &App) {
+        for to in Family::BOTH.map(|family| app.cluster_ip(family)) {
+            eventually("the victim answers", SETTLE, || {
+                request(&self.client, app.kind, to, PATIENT).unwrap() == "victim"
+            });
+        }
+    }
+
     pub fn kill_victim(&self, death: Death) {
         match death {
             Death::Node => self.there().cut(),

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::io;
 
 use lb_tests::Protocol::{Tcp, Udp};
-use lb_tests::{Failure, Family, Service};
+use lb_tests::{Failure, Family, SETTLE, Service, eventually};
 
 use super::NOBODY;
 use crate::call::{Call, Open, Target, cluster_ip, node_port, virtual_ip};
@@ -110,17 +110,16 @@ fn the_node_may_bind_the_very_port_that_a_masqueraded_flow_has(w: &World) {
     let direct = w
         .call(w.here(), Target(w.remote.addresses(), TARGET_PORT))
         .paths();
-    for (forwarded, path) in w
-        .call(w.outside(), node_port(w.here(), &service))
-        .open()
-        .into_iter()
-        .zip(direct)
-    {
-        let taken = forwarded.seen_as;
-        let dial = path
-            .dial()
-            .source_address(taken.ip())
-            .source_port(taken.port());
+    let from_outside = w.call(w.outside(), node_port(w.here(), &service)).paths();
+    for (entry, path) in from_outside.into_iter().zip(direct) {
+        // Masquerade draws its ports at random, and takes no notice of the node's sockets.
+        let (forwarded, dial) = eventually("the node could bind the port", SETTLE, || {
+            let forwarded = entry.open(entry.dial());
+            let taken = forwarded.seen_as;
+            let dial = path.dial().source_address(taken.ip());
+            let dial = dial.source_port(taken.port());
+            dial.has_free_source().then_some((forwarded, dial))
+        });
         are_distinct_and_intact(&[forwarded, path.open(dial)]);
     }
 }
