@@ -5,10 +5,10 @@ use std::net::IpAddr;
 use super::{
     candidates::{self, Candidates, Member},
     eviction::{self, Evictions, OfService},
-    service::Routes,
+    service::{Routes, endpoints_of},
 };
 use crate::model::{
-    AddressRange, Frontend, FrontendKind, Node, NodeName, Pool, Protocol, Service, Slice,
+    AddressRange, Backend, Frontend, FrontendKind, Node, NodeName, Pool, Protocol, Service, Slice,
 };
 
 /// The node of each backend, which may own its flows. `None` stands for this one.
@@ -91,14 +91,29 @@ fn own_pool(
 }
 
 /// A `Local` policy hands over no new flow, but its connections have owners all the same.
-pub fn placements(routes: &Routes, node: &Node) -> Placements {
+/// `source` is `None` for adopted frontends, which are newer than what is known of their Service.
+pub fn placements(
+    routes: &Routes,
+    source: Option<(&Service, &[Slice])>,
+    node: &Node,
+) -> Placements {
     if (routes.frontends.iter()).all(|frontend| frontend.own.is_none()) {
         return Vec::new();
     }
-    let mut placements = Vec::from_iter(routes.backends.iter().filter_map(|(backend, place)| {
-        let name = place.node.clone()?;
+    let place = |backend: &Backend, name: &Option<NodeName>| {
+        let name = name.clone()?;
         Some((backend.address, (name != node.name).then_some(name)))
-    }));
+    };
+    let mut placements: Placements = match source {
+        // The nodes compare their placements, and the routes' backends differ from node to node.
+        Some((service, slices)) => (endpoints_of(service, slices).iter())
+            .filter(|(_, endpoint)| endpoint.ready || endpoint.serving)
+            .filter_map(|(backend, endpoint)| place(backend, &endpoint.node))
+            .collect(),
+        None => (routes.backends.iter())
+            .filter_map(|(backend, placement)| place(backend, &placement.node))
+            .collect(),
+    };
     placements.dedup_by_key(|(address, _)| *address);
     placements
 }
@@ -137,6 +152,31 @@ mod tests {
         assert_eq!(policy.concerns(&web), load_balancer.own.is_some());
         let backends = load_balancer.own.as_ref()?.backends.iter();
         Some(backends.map(|backend| backend.address).collect())
+    }
+
+    #[test]
+    fn all_nodes_place_a_draining_backend_that_only_its_own_node_uses() {
+        let web = Service {
+            load_balancer_ips: [ip("192.0.2.1")].into(),
+            direct_return: Some(true),
+            external_local: true,
+            ..service("web", "10.96.0.1")
+        };
+        let mut draining = endpoint("10.0.0.1", "a");
+        (draining.ready, draining.terminating) = (false, true);
+        let slices = [slice("web", [draining, endpoint("10.0.0.2", "b")])];
+        let seen_from = |name| {
+            let node = Node::named(name);
+            let mut routes = route(&web, &slices, &node, &NoEvictions);
+            DirectReturn::default().apply(&mut routes, &web, &slices, &node, &NoEvictions);
+            placements(&routes, Some((&web, &slices)), &node)
+        };
+        let placed = |nodes: [Option<&str>; 2]| {
+            let addresses = ["10.0.0.1", "10.0.0.2"].map(ip).into_iter();
+            Vec::from_iter(addresses.zip(nodes.map(|node| node.map(NodeName::from))))
+        };
+        assert_eq!(seen_from("a"), placed([None, Some("b")]));
+        assert_eq!(seen_from("b"), placed([Some("a"), None]));
     }
 
     #[test]

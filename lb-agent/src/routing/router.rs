@@ -185,7 +185,9 @@ impl Router {
         let served = routes.frontends.iter().map(|frontend| frontend.address);
         let mut claimed: Box<[_]> = served.chain(routes.ceded.iter().copied()).collect();
         claimed.sort_unstable();
-        let placements = direct::placements(&routes, node);
+        let source = service.filter(|_| !self.adopted.contains_key(&name));
+        let source = source.map(|service| (service, cluster.slices(&name)));
+        let placements = direct::placements(&routes, source, node);
         let new = Routed {
             has_placements: !placements.is_empty(),
             frontends: claimed,
