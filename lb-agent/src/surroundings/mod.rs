@@ -47,6 +47,7 @@ pub fn watch(bpffs: PathBuf) -> Result<mpsc::Receiver<Surroundings>> {
         .enable_all()
         .build()?;
     let look = async move {
+        let mut last_cost = Duration::ZERO;
         while !sender.is_closed() {
             let start = cpu_time();
             match Surroundings::read(&bpffs).await {
@@ -54,6 +55,8 @@ pub fn watch(bpffs: PathBuf) -> Result<mpsc::Receiver<Surroundings>> {
                 Err(error) => tracing::debug!("{error:#}"),
             }
             let cost = cpu_time().saturating_sub(start);
+            // One look may be charged for the kernel's other work, so it takes two to slow down.
+            let cost = cost.min(std::mem::replace(&mut last_cost, cost));
             tokio::time::sleep((cost * COST_FACTOR).clamp(GAPS.0, GAPS.1)).await;
         }
     };
