@@ -9,7 +9,7 @@ use crate::{Family, Record, Ticks, lifecycle::Status};
 
 pub const WAYS: usize = 8;
 pub const REPLY_WAYS: usize = 16;
-/// With four entries in an average line, about one line in a million is full.
+/// With four entries in an average line, about one line in 200,000 is full.
 pub const REPLY_LINES_PER_BUCKET: u32 = 2;
 /// An entry of the index holds a slot's number, and needs the other bits for its fingerprint.
 pub const MAX_FLOWS: u32 = 1 << 24;

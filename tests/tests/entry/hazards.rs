@@ -120,7 +120,10 @@ fn a_rebooted_node_resets_no_connection_whose_segments_come_as_it_starts() {
     entry.agent().lose_kernel_state();
     std::thread::scope(|scope| {
         entry.proxy().start();
-        // With their retransmissions, they leave no gap of more than a few milliseconds.
+        eventually("the agent has made its maps", SETTLE, || {
+            entry.agent().bpffs().join("lb_frontends").exists()
+        });
+        // With their retransmissions, they leave no gap of more than a few milliseconds for a second.
         for open in &open {
             scope.spawn(|| open.is_unchanged());
             sleep(Duration::from_millis(3));

@@ -76,7 +76,12 @@ fn the_checksums_are_right() {
 #[test]
 fn the_agent_needs_no_library_of_the_node() {
     let root = tempfile::tempdir().unwrap();
-    fs::copy(agent_binary(), root.path().join("lb-agent")).unwrap();
+    // A file that this process wrote could still be open in another test's child, and so not run.
+    let mut copy = Command::new("cp");
+    must(output_of(
+        copy.arg(agent_binary()).arg(root.path().join("lb-agent")),
+        "",
+    ));
     let mut chroot = Command::new("chroot");
     let version = output_of(chroot.arg(root.path()).args(["/lb-agent", "--version"]), "");
     assert_eq!(must(version), format!("lb-agent {VERSION}\n"));

@@ -39,13 +39,17 @@ impl World {
         ours.collect()
     }
 
-    pub fn inventory(&self) -> Inventory {
-        // The host link comes a little after the start, and with a new index after a cleanup.
-        let host_link = eventually("the host link is attached", SETTLE, || {
+    /// Returns its index. It comes a little after the start, and with a new index after a cleanup.
+    pub fn wait_for_host_link(&self) -> Value {
+        eventually("the host link is attached", SETTLE, || {
             let status: Value = self.here().agent().json("status");
             let mut interfaces = status["interfaces"].as_array()?.iter();
             Some(interfaces.find(|interface| interface["role"] == "host")?["index"].clone())
-        });
+        })
+    }
+
+    pub fn inventory(&self) -> Inventory {
+        let host_link = self.wait_for_host_link();
         let pins = self.pins().into_iter();
         let mut lines: Vec<_> = pins
             .map(|pin| match pin.strip_suffix(&format!("_{host_link}")) {

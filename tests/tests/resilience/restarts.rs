@@ -109,6 +109,7 @@ fn upgrades_and_rollbacks_fail_no_connection_and_leak_nothing() {
 #[test]
 fn a_change_of_tc_attach_waits_for_new_devices_and_breaks_no_connection() {
     let w = World::start(from_files(), &[]);
+    w.wait_for_host_link();
     let modes = || -> BTreeMap<String, String> {
         let status: Value = w.here().agent().json("status");
         let interfaces = status["interfaces"].as_array().unwrap().iter();

@@ -204,10 +204,12 @@ fn a_full_or_read_only_disk_stops_only_the_saving() {
     mount_disk(&folder, MsFlags::empty());
     w.start_agent(&[]);
     let traffic = w.traffic();
-    w.restart_agent(&[]);
 
+    // A save that was under way would free the last snapshot's room.
+    w.here().proxy().stop();
     let filler = folder.join("filler");
     fs::write(&filler, vec![0; 1 << 20]).unwrap_err();
+    w.start_agent(&[]);
     w.move_web_to(&w.backends[..1]);
     w.wait_for_log(&["WARN", "cannot save the snapshot", "No space left"]);
     assert!(w.here().metric("holdfast_snapshot_errors_total") > 0.0);

@@ -28,7 +28,7 @@ fn assert_repaired(w: &World, kind: &str, damage: impl FnOnce()) {
             .matches("repaired kernel state")
             .count()
     };
-    let (pins, before) = (w.pins(), w.inventory());
+    let (before, pins) = (w.inventory(), w.pins());
     let (counted, lines) = (w.here().metric(&series), logged());
     damage();
     eventually("the repair is counted and logged", SETTLE, || {

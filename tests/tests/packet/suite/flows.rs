@@ -260,8 +260,12 @@ fn the_newest_flow_never_makes_way(rig: &Rig, at: &Hooks, family: Family) {
     for port in (1024..).take(3 * YOUNG_FLOWS) {
         // Masquerading takes a second flow, which is stored before the first is used again.
         let sent = first.edit(|packet| packet.from.set_port(port));
-        let inside = sent.with_destination(rig.client.port(family, TARGET));
-        at.uplink_in.translates(&sent, &inside);
+        let left = at.uplink_in.run(&sent);
+        // Among so many, one may find its line of the reply index full, and take another port.
+        let inside = sent
+            .with_source((sent.from.ip(), left.addresses().0.port()).into())
+            .with_destination(rig.client.port(family, TARGET));
+        left.expect(Verdict::Pass, &inside);
         let arrived = inside.with_source(at.pod_out.run(&inside).addresses().0);
         at.pod_in.translates(&arrived.answer(), &inside.answer());
         at.uplink_out.translates(&inside.answer(), &sent.answer());
