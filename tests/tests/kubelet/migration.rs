@@ -4,7 +4,7 @@ use lb_tests::Family::V4;
 use lb_tests::Protocol::Tcp;
 use lb_tests::network::SERVICES;
 use lb_tests::{Connection, Host, Lab, Node, Pod, Proxy, Service, eventually, output_of, tool};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::cluster::{Cluster, MASTER, PATIENCE, WORKER, must};
 use crate::footprint::{Footprint, Links};
