@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use super::{
     candidates::{self, Candidates, Member},
     eviction::{self, Evictions, OfService},
-    service::{Routes, endpoints_of},
+    service::Routes,
 };
 use crate::model::{
     AddressRange, Backend, Frontend, FrontendKind, Node, NodeName, Pool, Protocol, Service, Slice,
@@ -105,9 +105,7 @@ pub fn placements(
         Some((backend.address, (name != node.name).then_some(name)))
     };
     let mut placements: Placements = match source {
-        // The nodes compare their placements, and the routes' backends differ from node to node.
-        Some((service, slices)) => (endpoints_of(service, slices).iter())
-            .filter(|(_, endpoint)| endpoint.ready || endpoint.serving)
+        Some((service, slices)) => (used_by_all_nodes(service, slices, node).iter())
             .filter_map(|(backend, endpoint)| place(backend, &endpoint.node))
             .collect(),
         None => (routes.backends.iter())
@@ -118,11 +116,26 @@ pub fn placements(
     placements
 }
 
+/// The nodes compare their placements, so these leave out the draining backends that only their own
+/// node falls back on. They are sorted.
+fn used_by_all_nodes<'a>(service: &Service, slices: &'a [Slice], node: &Node) -> Vec<Member<'a>> {
+    let mut used = Vec::new();
+    for port in service.ports.iter() {
+        for &cluster_ip in &service.cluster_ips {
+            let members = candidates::members(slices, port, cluster_ip);
+            let Candidates { all, serving, .. } = Candidates::cluster(&members, node);
+            used.extend(all.into_iter().chain(serving));
+        }
+    }
+    used.sort_by_key(|(backend, _)| *backend);
+    used
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::{
-        model::{Hints, fixtures::*},
+        model::{Endpoint, Hints, fixtures::*},
         routing::{NoEvictions, route},
     };
 
@@ -155,28 +168,37 @@ mod tests {
     }
 
     #[test]
-    fn all_nodes_place_a_draining_backend_that_only_its_own_node_uses() {
+    fn all_nodes_place_the_same_backends_and_only_those_that_all_of_them_use() {
         let web = Service {
             load_balancer_ips: [ip("192.0.2.1")].into(),
             direct_return: Some(true),
             external_local: true,
             ..service("web", "10.96.0.1")
         };
-        let mut draining = endpoint("10.0.0.1", "a");
+        let [mut draining, ready, mut unready] =
+            [("10.0.0.1", "a"), ("10.0.0.2", "b"), ("10.0.0.3", "c")]
+                .map(|(address, node)| endpoint(address, node));
         (draining.ready, draining.terminating) = (false, true);
-        let slices = [slice("web", [draining, endpoint("10.0.0.2", "b")])];
-        let seen_from = |name| {
-            let node = Node::named(name);
+        unready.ready = false;
+        let seen_from = |name, endpoints: [&Endpoint; 3]| {
+            let (node, slices) = (
+                Node::named(name),
+                [slice("web", endpoints.map(Clone::clone))],
+            );
             let mut routes = route(&web, &slices, &node, &NoEvictions);
             DirectReturn::default().apply(&mut routes, &web, &slices, &node, &NoEvictions);
             placements(&routes, Some((&web, &slices)), &node)
         };
-        let placed = |nodes: [Option<&str>; 2]| {
-            let addresses = ["10.0.0.1", "10.0.0.2"].map(ip).into_iter();
-            Vec::from_iter(addresses.zip(nodes.map(|node| node.map(NodeName::from))))
-        };
-        assert_eq!(seen_from("a"), placed([None, Some("b")]));
-        assert_eq!(seen_from("b"), placed([Some("a"), None]));
+
+        let all = [&draining, &ready, &unready];
+        assert_eq!(seen_from("a", all), [(ready.address, Some("b".into()))]);
+        assert_eq!(seen_from("b", all), [(ready.address, None)]);
+        let none_ready = [&draining, &unready, &unready];
+        assert_eq!(seen_from("a", none_ready), [(draining.address, None)]);
+        assert_eq!(
+            seen_from("b", none_ready),
+            [(draining.address, Some("a".into()))]
+        );
     }
 
     #[test]
