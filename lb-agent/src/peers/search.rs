@@ -65,6 +65,7 @@ struct Batch {
     inquiries: Vec<(Inquiry, bool)>,
     is_udp: bool,
     answered: BTreeSet<NodeName>,
+    has_new_answer: bool,
     started_at: Moment,
     next_ask: Moment,
 }
@@ -122,6 +123,7 @@ impl Search {
                     inquiries: inquiries.into(),
                     is_udp,
                     answered: BTreeSet::new(),
+                    has_new_answer: false,
                     started_at: now,
                     next_ask: now,
                 };
@@ -141,6 +143,7 @@ impl Search {
             return;
         };
         batch.answered.insert(from.member.name.clone());
+        batch.has_new_answer = true;
         for ((inquiry, is_open), backend) in batch.inquiries.iter_mut().zip(backends) {
             if let Some((octets, port)) = backend.filter(|_| *is_open) {
                 *is_open = false;
@@ -153,10 +156,15 @@ impl Search {
 
     /// Call it after each of the above, and at [`Self::next_due`].
     pub fn on_time(&mut self, roster: &Roster, now: Moment) {
-        let knows_all = !self.batches.is_empty()
+        // This runs for every message, and hundreds of batches may be waiting for one member.
+        let is_due = |_: &u64, batch: &mut Batch| {
+            std::mem::take(&mut batch.has_new_answer) || now >= batch.next_ask
+        };
+        let due = Vec::from_iter(self.batches.extract_if(.., is_due));
+        let knows_all = !due.is_empty()
             && now.since(self.started_at) >= SETTLING_TIME
             && !roster.has_strangers();
-        for (number, mut batch) in std::mem::take(&mut self.batches) {
+        for (number, mut batch) in due {
             let age = now.since(batch.started_at);
             let awaited = (roster.peers()).filter(|it| !batch.answered.contains(&it.member.name));
             let may_have_died = awaited.clone().next().is_some();
