@@ -12,7 +12,7 @@ use socket2::{Domain, Socket, Type};
 
 use crate::system::{Cgroup, Daemon, Netns, SocketFactory, output_of};
 use crate::traffic::RecentPorts;
-use crate::{Addresses, Family, SETTLE, Server, eventually};
+use crate::{Addresses, Family, Server};
 
 /// A cheap handle to a host. Servers and daemons started on it last as long as the host does.
 #[derive(Clone)]
@@ -121,21 +121,15 @@ impl Host {
         }
     }
 
-    /// Runs `ip` commands, one a line.
+    /// Runs `ip` commands, one a line, and waits until the host's addresses are usable.
     pub fn ip(&self, script: &str) {
         self.0.netns.batch("ip", script);
+        self.wait_for_addresses();
     }
 
     /// Gives `eth0` another address, which the host uses only when told to.
     pub fn add_alias(&self, alias: IpNet) {
         self.ip(&format!("address add {alias} dev eth0 preferred_lft 0"));
-        // Even without duplicate detection, an IPv6 address waits for a worker of the kernel's.
-        let address = alias.addr();
-        let version = if address.is_ipv6() { 6 } else { 4 };
-        let show_route = format!("ip -{version} route show table local {address}");
-        eventually(&format!("{address} is usable"), SETTLE, || {
-            !self.run(&show_route).is_empty()
-        });
     }
 
     /// Loads nftables rules.

@@ -195,6 +195,8 @@ pub(crate) fn attach(pod: &Host, node: &Host, index: u8, ifindex: u32, settings:
         );
     }
     pod.ip(&inside);
+    // The node's end has only now got its carrier.
+    node.wait_for_addresses();
 
     if !settings.offload {
         pod.netns().ethtool("eth0", NO_OFFLOAD);

@@ -90,6 +90,7 @@ impl Fabric {
             );
         }
         host.ip(&script);
+        self.router.wait_for_addresses();
         if !settings.offload {
             host.netns().ethtool("eth0", NO_OFFLOAD);
             self.router.netns().ethtool(peer, NO_OFFLOAD);

@@ -6,6 +6,7 @@ mod device;
 mod fabric;
 mod firewall;
 mod habitat;
+mod readiness;
 mod tunnel;
 
 pub use addresses::*;

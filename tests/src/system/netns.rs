@@ -19,7 +19,7 @@ use nix::sys::signal::Signal;
 const FOLDER: &str = "/run/netns";
 
 const SYSCTLS: &[(&str, &str)] = &[
-    // Addresses are usable at once.
+    // Duplicate detection would hold up each address for a second.
     ("ipv6/conf/all/accept_dad", "0"),
     ("ipv6/conf/default/accept_dad", "0"),
     ("ipv6/conf/default/accept_ra", "0"),

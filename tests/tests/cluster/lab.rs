@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use lb_tests::network::NODES;
 use lb_tests::{Builder, Failure, Family, Lab, Protocol, Proxy, SETTLE, Shape, Source, eventually};
 
 fn bare() -> Builder {
@@ -50,6 +51,21 @@ fn each_udp_question_comes_from_a_port_of_its_own() {
         let ask = |_| client.ask(Protocol::Udp, server.port(family, 80)).unwrap();
         let peers = BTreeSet::from_iter((0..60).map(ask).map(|answer| answer.peer));
         assert_eq!(peers.len(), 60);
+    }
+}
+
+#[test]
+fn an_address_is_usable_once_it_has_been_added() {
+    let lab = bare().start();
+    let (client, server) = (lab.node(0), lab.node(1));
+    // Duplicate detection stretches the kernel's usual short delay to a second.
+    server.sysctl("ipv6/conf/eth0/accept_dad", "1");
+    let added = NODES.host(100);
+    server.ip(&NODES.add(added, "eth0"));
+    server.serve_at("added", added, 80);
+    for address in added.both() {
+        let answer = client.ask(Protocol::Udp, (address, 80).into());
+        assert_eq!(answer.unwrap().server, "added");
     }
 }
 
