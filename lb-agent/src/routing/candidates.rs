@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use crate::model::{Backend, Endpoint, Hints, Node, Protocol, ServicePort, Slice};
+use crate::model::{Backend, Endpoint, Hints, Node, Protocol, Service, ServicePort, Slice};
 
 pub type Member<'a> = (Backend, &'a Endpoint);
 
@@ -32,6 +32,17 @@ pub fn members<'a>(slices: &'a [Slice], port: &ServicePort, cluster_ip: IpAddr) 
     members.sort_by_key(|(backend, endpoint)| (*backend, endpoint.terminating, !endpoint.ready));
     members.dedup_by_key(|(backend, _)| *backend);
     members
+}
+
+/// The [`members`] of each of the Service's ports, in each of its families.
+pub fn by_port<'s, 'a>(
+    service: &'s Service,
+    slices: &'a [Slice],
+) -> impl Iterator<Item = (&'s ServicePort, IpAddr, Vec<Member<'a>>)> {
+    service.ports.iter().flat_map(move |port| {
+        let cluster_ips = service.cluster_ips.iter();
+        cluster_ips.map(move |&cluster_ip| (port, cluster_ip, members(slices, port, cluster_ip)))
+    })
 }
 
 /// The endpoints that may serve under one traffic policy.

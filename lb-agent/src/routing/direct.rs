@@ -120,12 +120,9 @@ pub fn placements(
 /// node falls back on. They are sorted.
 fn used_by_all_nodes<'a>(service: &Service, slices: &'a [Slice], node: &Node) -> Vec<Member<'a>> {
     let mut used = Vec::new();
-    for port in service.ports.iter() {
-        for &cluster_ip in &service.cluster_ips {
-            let members = candidates::members(slices, port, cluster_ip);
-            let Candidates { all, serving, .. } = Candidates::cluster(&members, node);
-            used.extend(all.into_iter().chain(serving));
-        }
+    for (.., members) in candidates::by_port(service, slices) {
+        let Candidates { all, serving, .. } = Candidates::cluster(&members, node);
+        used.extend(all.into_iter().chain(serving));
     }
     used.sort_by_key(|(backend, _)| *backend);
     used

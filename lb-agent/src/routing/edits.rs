@@ -3,9 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use foldhash::HashSet;
-
-use super::candidates;
+use super::{candidates, census::Census};
 use crate::model::{Name, Service, Slice};
 
 /// The slices of one Service that were edited since it was last routed, as they were then.
@@ -19,18 +17,31 @@ impl Edits {
 
     /// The edited slices as they were and as they are now. It is `None` unless, health aside,
     /// routing them alone gives just their share of what routing all `slices` gives.
-    pub fn separate(self, service: &Service, slices: &[Slice]) -> Option<[Vec<Slice>; 2]> {
+    ///
+    /// It takes the census from before the edits, if one was kept, and returns that of `slices`.
+    pub fn separate(
+        self,
+        service: &Service,
+        slices: &[Slice],
+        kept: Option<Census>,
+    ) -> Option<([Vec<Slice>; 2], Census)> {
         let (edited, others): (Vec<_>, Vec<_>) =
             (slices.iter()).partition(|slice| self.0.contains_key(&slice.name));
-        let parts = [
+        let parts: [Vec<_>; 2] = [
             self.0.into_values().collect(),
             edited.into_iter().cloned().collect(),
         ];
-        let is_separable = !others.is_empty()
-            && !needs_all_endpoints(service)
-            && keeps_ready_endpoints(service, &parts)
-            && stand_apart(&parts, &others);
-        is_separable.then_some(parts)
+        if others.is_empty()
+            || needs_all_endpoints(service)
+            || !keeps_ready_endpoints(service, &parts)
+        {
+            return None;
+        }
+        let [before, after] = &parts;
+        let mut census = kept.map_or_else(|| Census::of(others), |kept| kept.without(before));
+        let is_separable = census.stands_apart_from(before) && census.stands_apart_from(after);
+        census.add(after);
+        is_separable.then_some((parts, census))
     }
 }
 
@@ -51,13 +62,4 @@ fn keeps_ready_endpoints(service: &Service, parts: &[Vec<Slice>; 2]) -> bool {
                 || (members.iter()).all(|part| part.iter().any(|(_, endpoint)| endpoint.ready))
         })
     })
-}
-
-/// An address that is listed twice has one entry that counts, and hints count only if all have one.
-fn stand_apart(parts: &[Vec<Slice>; 2], others: &[&Slice]) -> bool {
-    let edited = || parts.iter().flatten().flat_map(|slice| &*slice.endpoints);
-    let addresses: HashSet<_> = edited().map(|endpoint| endpoint.address).collect();
-    edited().all(|endpoint| endpoint.hints.is_none())
-        && (others.iter().flat_map(|slice| &*slice.endpoints))
-            .all(|endpoint| endpoint.hints.is_none() && !addresses.contains(&endpoint.address))
 }

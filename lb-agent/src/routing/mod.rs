@@ -2,6 +2,7 @@
 
 mod adopted;
 mod candidates;
+mod census;
 mod claims;
 mod direct;
 mod edits;

@@ -41,9 +41,19 @@ impl Routed {
         let mut backends = std::mem::take(&mut self.backends).into_vec();
         let mut leaving = old.backends.iter().map(|(backend, _)| backend).peekable();
         backends.retain(|(backend, _)| leaving.next_if_eq(&backend).is_none());
+
+        // This merges from the end and in place, since a sort would map memory for each edit.
+        let mut unmoved = backends.len();
         backends.reserve_exact(new.backends.len());
-        backends.extend(new.backends);
-        backends.sort_by_key(|(backend, _)| *backend);
+        backends.extend_from_slice(&new.backends);
+        for (earlier, newcomer) in new.backends.into_iter().enumerate().rev() {
+            let place = backends[..unmoved].partition_point(|(other, _)| *other < newcomer.0);
+            for index in (place..unmoved).rev() {
+                backends.swap(index, index + earlier + 1);
+            }
+            backends[place + earlier] = newcomer;
+            unmoved = place;
+        }
         self.backends = backends.into();
     }
 }

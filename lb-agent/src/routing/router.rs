@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 
 use super::{
     adopted,
+    census::Census,
     claims::{Claim, Claims, Conflict},
     direct::{self, DirectReturn, Placements},
     edits::Edits,
@@ -46,6 +47,8 @@ pub struct Router {
     dirty: BTreeSet<Name>,
     /// Services of which only some slices need to be routed, unless they are dirty too.
     edited: BTreeMap<Name, Edits>,
+    /// Of large Services whose last routing was of edited slices alone.
+    censuses: BTreeMap<Name, Census>,
     /// Services that are gone. They come last, so that an heir takes a frontend over without a gap.
     leaving: BTreeSet<Name>,
     routed: BTreeMap<Name, Routed>,
@@ -173,6 +176,7 @@ impl Router {
             self.leaving.pop_first()?
         };
         self.edited.remove(&name);
+        self.censuses.remove(&name);
         let (service, routes) = (
             cluster.service(&name),
             self.route(&name, cluster, node, health),
@@ -246,7 +250,7 @@ impl Router {
         Some((name, updates))
     }
 
-    /// Returns `None`, having changed nothing, if the whole Service has to be routed.
+    /// Returns `None`, having routed nothing, if the whole Service has to be routed.
     fn route_edits(
         &mut self,
         name: &Name,
@@ -259,7 +263,8 @@ impl Router {
         if self.direct_return.concerns(service) {
             return None;
         }
-        let parts = edits.separate(service, cluster.slices(name))?;
+        let kept = self.censuses.remove(name);
+        let (parts, census) = edits.separate(service, cluster.slices(name), kept)?;
         let [before, after] = parts.map(|slices| route(service, &slices, node, health));
         // How many backends may be evicted depends on how many there are.
         if self.routed.get(name)?.has_evictions || after.has_evictions(health) {
@@ -287,6 +292,9 @@ impl Router {
         self.forget_old_backends(name, &old, &new, &mut updates);
         whole.replace(&old, new);
         self.routed.insert(name.clone(), whole);
+        if census.is_worth_keeping() {
+            self.censuses.insert(name.clone(), census);
+        }
         Some(updates)
     }
 

@@ -48,18 +48,15 @@ pub fn route(service: &Service, slices: &[Slice], node: &Node, health: &dyn Evic
             .map(|port| health_check(port, service, slices, node, health)),
         ..Routes::default()
     };
-    for port in service.ports.iter() {
-        for &cluster_ip in &service.cluster_ips {
-            let members = candidates::members(slices, port, cluster_ip);
-            PortRouter {
-                service,
-                port,
-                cluster_ip,
-                node,
-                health,
-            }
-            .route(&members, &mut routes);
+    for (port, cluster_ip, members) in candidates::by_port(service, slices) {
+        PortRouter {
+            service,
+            port,
+            cluster_ip,
+            node,
+            health,
         }
+        .route(&members, &mut routes);
     }
     routes
         .frontends
@@ -110,12 +107,8 @@ pub fn check_targets(
 
 /// Every endpoint of the Service as a backend, whether or not it may serve. Sorted, each once.
 pub fn endpoints_of<'a>(service: &Service, slices: &'a [Slice]) -> Vec<(Backend, &'a Endpoint)> {
-    let mut all = Vec::new();
-    for port in service.ports.iter() {
-        for &cluster_ip in &service.cluster_ips {
-            all.extend(candidates::members(slices, port, cluster_ip));
-        }
-    }
+    let ports = candidates::by_port(service, slices);
+    let mut all = Vec::from_iter(ports.flat_map(|(.., members)| members));
     all.sort_by_key(|(backend, _)| *backend);
     all.dedup_by_key(|(backend, _)| *backend);
     all

@@ -166,6 +166,7 @@ proptest! {
     #[test]
     fn edits_of_slices_leave_the_maps_of_a_fresh_start(
         service in any_service(0),
+        is_large in prop::bool::weighted(0.2),
         edits in vec(vec((0..2u8).prop_flat_map(part), 1..3).prop_map(Change::Together), 1..20),
         slow_pods in option::weighted(0.3, vec((0..2u8, 0..6u8), 1..8)),
     ) {
@@ -174,6 +175,10 @@ proptest! {
             (tcp(&format!("10.0.{n}.{pod}"), 8080), Eviction::Doubtful { rank: 0 })
         }));
         proxy.apply(Change::Service(name("s0"), Some(service)));
+        if is_large {
+            let pods = (0..100).map(|pod| endpoint(&format!("10.0.5.{pod}"), "n1"));
+            proxy.apply(Change::Slice(name("s0"), Some(slice("s0", pods))));
+        }
         for edit in edits {
             proxy.apply(edit);
             let fresh = proxy.afresh();

@@ -161,10 +161,10 @@ impl Monitor {
             .backends
             .iter()
             .filter(|(_, record)| record.listing == Listing::Listed);
+        // A set is built from sorted items in one pass, with no search for each.
+        let proven = listed.clone().filter(|(_, record)| record.probes.proven);
+        memory.proven = proven.map(|(&backend, _)| backend).collect();
         for (&backend, record) in listed {
-            if record.probes.proven {
-                memory.proven.insert(backend);
-            }
             let standing = record.standing;
             if let State::Evicted(cause) = standing.state {
                 let expires = standing.review_at != Moment::LONG_AGO;
