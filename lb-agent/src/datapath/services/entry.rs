@@ -179,19 +179,16 @@ impl Entry {
         }
     }
 
-    pub fn slots(
-        &self,
-        &frontend: &FrontendKey,
-    ) -> impl DoubleEndedIterator<Item = (SlotKey, Backend)> + ExactSizeIterator {
-        self.slots.iter().enumerate().map(move |(slot, backend)| {
-            (
-                SlotKey {
-                    frontend,
-                    slot: slot as u32,
-                },
-                *backend,
-            )
-        })
+    pub fn slot(&self, &frontend: &FrontendKey, slot: usize) -> Option<(SlotKey, Backend)> {
+        let key = SlotKey {
+            frontend,
+            slot: slot as u32,
+        };
+        Some((key, *self.slots.get(slot)?))
+    }
+
+    pub fn slots(&self, key: &FrontendKey) -> impl Iterator<Item = (SlotKey, Backend)> {
+        (0..).map_while(|slot| self.slot(key, slot))
     }
 
     /// Whether anything remembers a backend of this frontend, and so must ask if it still serves.
@@ -199,22 +196,21 @@ impl Entry {
         key.protocol == protocol::UDP || self.value.affinity_seconds != 0
     }
 
-    pub fn members(&self, &frontend: &FrontendKey) -> impl Iterator<Item = (MemberKey, u32)> {
-        let in_slots = self
-            .slots
-            .iter()
-            .zip(0..)
-            .take(if self.has_members(&frontend) {
-                self.slots.len()
-            } else {
-                0
-            });
-        let draining = self
-            .draining
-            .iter()
-            .map(|(backend, value)| (backend, *value));
+    pub fn members(&self, key: &FrontendKey) -> impl Iterator<Item = (MemberKey, u32)> {
+        self.members_in(key, 0..self.slots.len())
+    }
+
+    /// The members in these slots, and those that have no slot.
+    pub fn members_in(
+        &self,
+        &frontend: &FrontendKey,
+        slots: impl Iterator<Item = usize>,
+    ) -> impl Iterator<Item = (MemberKey, u32)> {
+        let slots = self.has_members(&frontend).then_some(slots);
+        let in_slots = (slots.into_iter().flatten())
+            .filter_map(|slot| Some((*self.slots.get(slot)?, slot as u32)));
         in_slots
-            .chain(draining)
-            .map(move |(&backend, slot)| (MemberKey { frontend, backend }, slot))
+            .chain(self.draining.iter().copied())
+            .map(move |(backend, slot)| (MemberKey { frontend, backend }, slot))
     }
 }

@@ -140,7 +140,8 @@ impl ServiceMaps {
             |backend: &_| (leaving.as_ref()).is_some_and(|set| !set.contains(&bits(backend)));
         let layout = Layout::new(&old.slots, stays, &new.slots);
         let room = self.room_for(&old, layout.wanted(), overflow);
-        new.slots = layout.fill(room);
+        let (slots, changed_slots) = layout.fill(room);
+        new.slots = slots;
         let draining = old.draining.iter().filter(|(backend, _)| stays(backend));
         new.draining = draining.chain(&new.draining).copied().collect();
         new.draining.sort_unstable();
@@ -154,9 +155,9 @@ impl ServiceMaps {
             new.ranges = new.ranges[..room].into();
             *overflow = Some(Overflow::SourceRanges);
         }
-        let changed = !exists || new != old;
+        let changed = !exists || !changed_slots.is_empty() || new != old;
         if changed {
-            log_failure(&key, self.write(&key, &old, &new, exists));
+            log_failure(&key, self.write(&key, &old, &new, &changed_slots, exists));
         }
         self.used.add(&new);
         self.wanted.insert(key, new);
@@ -184,10 +185,25 @@ impl ServiceMaps {
         served
     }
 
-    fn write(&self, key: &FrontendKey, old: &Entry, new: &Entry, exists: bool) -> io::Result<()> {
+    fn write(
+        &self,
+        key: &FrontendKey,
+        old: &Entry,
+        new: &Entry,
+        changed_slots: &[usize],
+        exists: bool,
+    ) -> io::Result<()> {
+        let [had, has] = [old, new].map(|entry| -> HashMap<_, _> {
+            if old.has_members(key) == new.has_members(key) {
+                entry
+                    .members_in(key, changed_slots.iter().copied())
+                    .collect()
+            } else {
+                entry.members(key).collect()
+            }
+        });
         // A remembered backend that is no member is chosen afresh, which is always safe, so the
         // members that leave can make room first.
-        let [had, has] = [old, new].map(|entry| entry.members(key).collect::<HashMap<_, _>>());
         had.keys()
             .filter(|member| !has.contains_key(member))
             .try_for_each(|member| self.members.delete(member))?;
@@ -204,10 +220,7 @@ impl ServiceMaps {
         {
             self.sources.put(range, &0)?;
         }
-        for (slot, backend) in new
-            .slots(key)
-            .filter(|(slot, backend)| old.slots.get(slot.slot as usize) != Some(backend))
-        {
+        for (slot, backend) in changed_slots.iter().filter_map(|&slot| new.slot(key, slot)) {
             self.backends.put(&slot, &backend)?;
         }
         if !exists || new.value != old.value {
@@ -218,7 +231,8 @@ impl ServiceMaps {
 
     fn delete_leftovers(&self, key: &FrontendKey, old: &Entry, new: &Entry) -> io::Result<()> {
         // From the end: a packet that read the old count and misses falls back on slot 0.
-        for (slot, _) in old.slots(key).skip(new.slots.len()).rev() {
+        let leftovers = (new.slots.len()..old.slots.len()).rev();
+        for (slot, _) in leftovers.filter_map(|slot| old.slot(key, slot)) {
             self.backends.delete(&slot)?;
         }
         old.ranges

@@ -31,8 +31,8 @@ impl<'a> Layout<'a> {
     }
 
     /// Uses `count` slots, which is at most [`Self::wanted`]. The backends of later slots fill the
-    /// holes, and then the newcomers do.
-    pub fn fill(self, count: usize) -> Box<[Backend]> {
+    /// holes, and then the newcomers do. Also returns the numbers of the slots that change.
+    pub fn fill(self, count: usize) -> (Box<[Backend]>, Vec<usize>) {
         let displaced = (count..self.old.len())
             .filter(|slot| self.holes.binary_search(slot).is_err())
             .map(|slot| self.old[slot]);
@@ -40,10 +40,11 @@ impl<'a> Layout<'a> {
         let mut slots = Vec::with_capacity(count);
         slots.extend_from_slice(&self.old[..count.min(self.old.len())]);
         let holes = self.holes.iter().take_while(|&&slot| slot < count);
-        for (&slot, filler) in holes.zip(&mut fillers) {
+        for (&slot, filler) in holes.clone().zip(&mut fillers) {
             slots[slot] = filler;
         }
         slots.extend(fillers.take(count - slots.len()));
-        slots.into()
+        let resized = count.min(self.old.len())..count.max(self.old.len());
+        (slots.into(), holes.copied().chain(resized).collect())
     }
 }
