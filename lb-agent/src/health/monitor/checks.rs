@@ -164,15 +164,15 @@ impl Monitor {
             _ => None,
         };
         let is_contradicted = complaint.is_some() != checked.failure.is_some();
-        checked.contradictions = if is_contradicted {
-            checked.contradictions + 1
-        } else {
-            0
+        checked.contradictions = match outcome {
+            // The fault was the agent's own, so the row is neither longer nor broken.
+            Outcome::Inconclusive => checked.contradictions,
+            _ if is_contradicted => checked.contradictions + 1,
+            _ => 0,
         };
-        let needed = if complaint.is_some() {
-            self.settings.fall
-        } else {
-            self.settings.rise
+        let needed = match checked.failure {
+            Some(_) => self.settings.rise,
+            None => self.settings.fall,
         };
         if checked.contradictions >= needed {
             (checked.failure, checked.contradictions) =

@@ -1,6 +1,7 @@
 //! Health in virtual time.
 
 mod budget;
+mod checks;
 mod deaths;
 mod outliers;
 mod properties;
