@@ -294,6 +294,25 @@ fn replacing_one_backend_of_a_thousand_is_one_write() {
 }
 
 #[test]
+fn a_backend_that_a_new_slice_shares_outlasts_the_edit_of_an_older_one() {
+    let mut proxy = Proxy::new(ROOMY);
+    set(&mut proxy, 1, 0..100);
+    let mut write = |slice_name: &str, pods: &[u8]| {
+        let endpoints = (pods.iter()).map(|pod| endpoint(&format!("10.2.0.{pod}"), "n1"));
+        let slice = Slice {
+            name: name(slice_name),
+            ..slice("s1", endpoints)
+        };
+        proxy.apply(Change::Slice(name(slice_name), Some(slice)));
+    };
+    write("older", &[1]);
+    write("older", &[1, 2]);
+    write("new", &[2]);
+    write("older", &[1]);
+    assert_eq!(proxy.maps.read_backends(&tcp("10.96.0.1", 80)).len(), 102);
+}
+
+#[test]
 fn the_audit_undoes_a_deletion_a_change_and_an_addition() {
     let mut proxy = Proxy::new(ROOMY);
     set(&mut proxy, 1, 0..3);
