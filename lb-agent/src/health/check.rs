@@ -144,6 +144,7 @@ mod tests {
     use tokio::{io::AsyncWriteExt, net::TcpListener};
 
     use super::*;
+    use crate::model::fixtures::http_check;
 
     #[tokio::test]
     async fn endless_interim_responses_are_not_read_to_their_end() {
@@ -158,13 +159,7 @@ mod tests {
             let _ = server.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await;
             tokio::time::sleep(Duration::from_secs(10)).await;
         });
-        let check = Check {
-            kind: CheckKind::Http,
-            port: None,
-            path: "/".into(),
-            host: None,
-            statuses: [(200, 200)].into(),
-        };
-        assert_eq!(ask(stream, target, &check).await, Err(Complaint::Garbled));
+        let answer = ask(stream, target, &http_check()).await;
+        assert_eq!(answer, Err(Complaint::Garbled));
     }
 }

@@ -79,8 +79,12 @@ async fn run(probe: &Probe) -> Outcome {
         (None, deadline) => async { Attempt::start(probe)?.finish(deadline).await.map(Ok) }.await,
     };
     let elapsed = started.elapsed();
+    // A default probe looks again after a stall, and so has its answer.
+    let has_stalled = probe.check.is_some() && elapsed > probe.timeout + STALL;
     match result.map_err(|error| error.kind()) {
-        Ok(Err(Complaint::NoAnswer)) if elapsed > probe.timeout + STALL => Outcome::Inconclusive,
+        Ok(Err(Complaint::NoAnswer)) | Err(ErrorKind::TimedOut) if has_stalled => {
+            Outcome::Inconclusive
+        }
         Ok(Err(complaint)) => Outcome::Rejected(complaint),
         Ok(Ok(())) => Outcome::Passed(elapsed.min(probe.timeout)),
         Err(ErrorKind::ConnectionRefused | ErrorKind::ConnectionReset) => {
@@ -183,5 +187,37 @@ impl Attempt {
                 return Ok(());
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::net::TcpSocket;
+
+    use super::*;
+    use crate::{
+        health::{Moment, probe::Subject},
+        model::fixtures::{http_check, tcp},
+    };
+
+    #[tokio::test]
+    async fn a_stall_during_the_handshake_of_an_application_probe_proves_nothing() {
+        let socket = TcpSocket::new_v4().unwrap();
+        socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
+        let listener = socket.listen(0).unwrap();
+        let address = listener.local_addr().unwrap();
+        // This fills the accept queue, so the probe's handshake gets no answer.
+        let _waiting = TcpStream::connect(address).await.unwrap();
+        let target = tcp("127.0.0.1", address.port());
+        let probe = Probe {
+            subject: Subject::Backend(target),
+            target,
+            check: Some(http_check().into()),
+            sent_at: Moment::START,
+            timeout: STALL,
+        };
+        let stall = async { std::thread::sleep(4 * STALL) };
+        let (outcome, ()) = tokio::join!(biased; run(&probe), stall);
+        assert_eq!(outcome, Outcome::Inconclusive);
     }
 }

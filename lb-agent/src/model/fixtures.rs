@@ -2,7 +2,9 @@
 
 use std::net::IpAddr;
 
-use super::{Backend, Endpoint, Name, Protocol, Service, ServicePort, Slice, SlicePort};
+use super::{
+    Backend, Check, CheckKind, Endpoint, Name, Protocol, Service, ServicePort, Slice, SlicePort,
+};
 
 pub fn ip(text: &str) -> IpAddr {
     text.parse().unwrap()
@@ -18,6 +20,17 @@ pub fn tcp(address: &str, port: u16) -> Backend {
 
 pub fn udp(address: &str, port: u16) -> Backend {
     Backend::new(ip(address), port, Protocol::Udp)
+}
+
+/// An application probe that wants a 200 from `/`.
+pub fn http_check() -> Check {
+    Check {
+        kind: CheckKind::Http,
+        port: None,
+        path: "/".into(),
+        host: None,
+        statuses: [(200, 200)].into(),
+    }
 }
 
 /// A ClusterIP Service on TCP port 80.

@@ -187,7 +187,8 @@ impl Monitor {
             self.events
                 .extend(is_changed.then(|| Event::CheckRegraded(service.clone())));
         }
-        let (class, gap) = if checked.contradictions > 0 {
+        // A fault of the agent's own may last, and must not use up the budget for urgent probes.
+        let (class, gap) = if is_contradicted && checked.contradictions > 0 {
             (Class::Urgent, CONFIRMATION_GAP)
         } else {
             (Class::Check, interval)

@@ -5,7 +5,10 @@ use std::net::Ipv4Addr;
 use super::world::{World, default_settings, ms, secs};
 use crate::{
     health::probe::Subject,
-    model::{Backend, Check, CheckKind, Protocol, fixtures::name},
+    model::{
+        Backend, Protocol,
+        fixtures::{http_check, name},
+    },
 };
 
 fn backend(n: usize) -> Backend {
@@ -108,14 +111,7 @@ fn a_storm_of_suspects_stays_within_the_urgent_budget() {
 #[test]
 fn application_probes_leave_room_for_idle_backends() {
     let mut world = cluster(3, 300);
-    let check = Check {
-        kind: CheckKind::Http,
-        port: None,
-        path: "/".into(),
-        host: None,
-        statuses: [(200, 200)].into(),
-    };
-    let wanted = (check.into(), (0..200).map(backend).collect());
+    let wanted = (http_check().into(), (0..200).map(backend).collect());
     (world.monitor).set_checks(&name("web"), Some(wanted), world.now);
     world.run(secs(30));
     world.probes_sent.clear();
