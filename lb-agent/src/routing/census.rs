@@ -13,7 +13,6 @@ const WORTH_KEEPING: usize = 100;
 #[derive(Debug, Default)]
 pub struct Census {
     addresses: HashMap<IpAddr, u32>,
-    has_hints: bool,
 }
 
 impl Census {
@@ -26,7 +25,6 @@ impl Census {
     pub fn add<'a>(&mut self, slices: impl IntoIterator<Item = &'a Slice>) {
         for endpoint in endpoints(slices) {
             *self.addresses.entry(endpoint.address).or_default() += 1;
-            self.has_hints |= endpoint.hints.is_some();
         }
     }
 
@@ -42,12 +40,10 @@ impl Census {
         self
     }
 
-    /// Whether `slices` and the counted ones have no bearing on each other. An address that is listed
-    /// twice has one entry that counts, and hints count only if all endpoints have one.
+    /// Whether `slices` share no address with the counted ones. An address that is listed twice has
+    /// one entry that counts.
     pub fn stands_apart_from(&self, slices: &[Slice]) -> bool {
-        !self.has_hints
-            && endpoints(slices)
-                .all(|it| it.hints.is_none() && !self.addresses.contains_key(&it.address))
+        endpoints(slices).all(|it| !self.addresses.contains_key(&it.address))
     }
 
     pub fn is_worth_keeping(&self) -> bool {

@@ -33,6 +33,9 @@ impl Edits {
         ];
         if others.is_empty()
             || needs_all_endpoints(service)
+            || parts.iter().flatten().any(has_hints)
+            // A census is kept only while no slice has hints.
+            || (kept.is_none() && others.iter().copied().any(has_hints))
             || !keeps_ready_endpoints(service, &parts)
         {
             return None;
@@ -50,6 +53,11 @@ fn needs_all_endpoints(service: &Service) -> bool {
         || service.external_local
         || service.health_check_node_port.is_some()
         || service.check.is_some()
+}
+
+/// Hints count only if all of the Service's endpoints have one.
+fn has_hints(slice: &Slice) -> bool {
+    slice.endpoints.iter().any(|it| it.hints.is_some())
 }
 
 /// Terminating endpoints serve only while the whole Service has no ready one.

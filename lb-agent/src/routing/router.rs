@@ -260,14 +260,14 @@ impl Router {
         health: &dyn Evictions,
     ) -> Option<Vec<Update>> {
         let service = (cluster.service(name)).filter(|_| !self.adopted.contains_key(name))?;
-        if self.direct_return.concerns(service) {
+        // How many backends may be evicted depends on how many there are.
+        if self.direct_return.concerns(service) || self.routed.get(name)?.has_evictions {
             return None;
         }
         let kept = self.censuses.remove(name);
         let (parts, census) = edits.separate(service, cluster.slices(name), kept)?;
         let [before, after] = parts.map(|slices| route(service, &slices, node, health));
-        // How many backends may be evicted depends on how many there are.
-        if self.routed.get(name)?.has_evictions || after.has_evictions(health) {
+        if after.has_evictions(health) {
             return None;
         }
 
