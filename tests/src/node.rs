@@ -192,8 +192,9 @@ impl Node {
 
     /// The switch stops carrying its frames. It runs on, and its link stays up.
     pub fn cut_off(&self) {
-        self.router
-            .ip(&format!("link set dev {} nomaster", self.name()));
+        // Callers time the outage from the return, so this does not wait as `Host::ip` does.
+        let script = format!("link set dev {} nomaster", self.name());
+        self.router.netns().batch("ip", &script);
     }
 
     /// Undoes either of the two.
