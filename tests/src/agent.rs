@@ -172,6 +172,16 @@ impl<'a> Agent<'a> {
         );
     }
 
+    /// Waits until this many other nodes answer its probes, and so could be found silent.
+    #[track_caller]
+    pub fn wait_for_nodes(self, count: u8) {
+        let what = format!("{count} nodes answer {}", self.0.name());
+        eventually(&what, SETTLE, || {
+            let found = self.0.metric("holdfast_answering_nodes");
+            (found == f64::from(count)).then_some(()).ok_or(found)
+        });
+    }
+
     /// Whether both directions of a pod's device are hooked. Ingress is attached last.
     pub(crate) fn is_attached(self, pod: &Pod) -> bool {
         let has_pin = |name| {

@@ -79,10 +79,13 @@ impl Agent {
         metrics
             .fail_open_frontends
             .set(self.reconciler.fail_open_frontends() as i64);
+        let monitor = self.reconciler.monitor();
+        metrics
+            .answering_nodes
+            .set(monitor.answering_nodes() as i64);
         metrics
             .silent_nodes
-            .set(self.reconciler.monitor().silent_nodes().count() as i64);
-        let monitor = self.reconciler.monitor();
+            .set(monitor.silent_nodes().count() as i64);
         metrics.dead_backends.set(monitor.dead_backends() as i64);
         metrics
             .failing_checks

@@ -115,6 +115,7 @@ metrics! {
     fail_open_frontends: Gauge = "Frontends whose backends are all evicted, and so all in use",
 
     backends: Labelled<Gauge> ["state"] = "Backends that health judges",
+    answering_nodes: Gauge = "Nodes that answered this one's last probe",
     silent_nodes: Gauge = "Nodes that have stopped answering this one",
     evictions: Labelled<Counter> ["reason"] = "Verdicts that evicted a backend, or would have in observe mode",
     dead_backends: Gauge = "Evicted backends that have been silent for so long that their sessions have moved",

@@ -8,8 +8,8 @@ use lb_tests::{Endpoint, Family, Load, SETTLE, eventually};
 use serde_json::{Value, json};
 
 use crate::world::{
-    Backend, EVICTIONS, HASTY, Kind, PROBES, World, assert_served_by, bar_connections, filter,
-    finish, reach, seen,
+    Backend, EVICTIONS, HASTY, Kind, World, assert_served_by, bar_connections, filter, finish,
+    reach, seen,
 };
 
 crate::tests![
@@ -35,7 +35,6 @@ fn a_udp_stream_speaks_for_a_node_behind_a_new_firewall() {
     eventually("the streams are established", SETTLE, || {
         !w.here().agent().dump("lb_flows4").is_empty()
     });
-    w.await_metric(PROBES, 4.0);
 
     filter(w.there(), "input", DROP_KUBELET);
     eventually("the node's probes are given up on", SETTLE, || {
@@ -48,11 +47,13 @@ fn a_udp_stream_speaks_for_a_node_behind_a_new_firewall() {
 fn a_node_that_cannot_be_probed_is_named_and_clients_find_its_death() {
     let w = World::new();
     filter(w.there(), "input", DROP_KUBELET);
-    let udp = w.expose(Kind::PlainUdp);
+    let udp = w.draft("plainudp", Kind::PlainUdp);
+    w.publish(&udp, &w.both());
     let load = udp.load(&w.client, HASTY);
     eventually("status names it", SETTLE, || {
         w.here().agent().json::<Value>("status")["unprobeableNodes"] == json!(["worker-1"])
     });
+    w.here().agent().wait_for_nodes(1);
     for command in [&["status"][..], &["explain", "default/plainudp"]] {
         let text = w.here().agent().try_run(command).unwrap();
         assert!(text.contains("cannot be probed"), "{text}");

@@ -151,6 +151,7 @@ fn a_dead_node_takes_all_its_hundred_backends_out() {
     eventually("all are judged", SETTLE, || {
         (count("healthy"), count("unprobeable")) == (40, 60)
     });
+    w.here().agent().wait_for_nodes(2);
 
     w.there().cut();
     eventually("all are evicted", SETTLE, || count("evicted") == 100);

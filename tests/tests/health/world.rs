@@ -148,7 +148,8 @@ impl World {
         self.await_programmed(app, pods);
     }
 
-    /// A Service of the survivor and the victim, which have passed their first probes.
+    /// A Service of the survivor and the victim, which have passed their first probes, as have their
+    /// nodes.
     pub fn expose(&self, kind: Kind) -> App {
         let app = self.draft(&format!("{kind:?}").to_lowercase(), kind);
         self.publish(&app, &self.both());
@@ -157,6 +158,7 @@ impl World {
                 self.await_state(pod, kind, "healthy");
             }
         }
+        self.here().agent().wait_for_nodes(2);
         app
     }
 

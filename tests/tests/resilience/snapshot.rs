@@ -109,11 +109,7 @@ fn a_crash_during_churn_keeps_the_health_check_port_the_nodes_and_the_health_swi
         check.status == 200 && check.body.contains(r#""localEndpoints": 1"#),
         "{check:?}"
     );
-    eventually("the closed kubelet port has answered", SETTLE, || {
-        w.here()
-            .metric(r#"holdfast_probes_total{outcome="refused"}"#)
-            > 1.0
-    });
+    w.here().agent().wait_for_nodes(1);
     w.lab.node(0).cut();
     // Only probes of its node can evict a plain UDP backend.
     w.wait_for_log(&["the node master has gone silent"]);

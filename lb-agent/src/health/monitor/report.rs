@@ -143,6 +143,11 @@ impl Monitor {
         self.suspects.dead()
     }
 
+    pub fn answering_nodes(&self) -> usize {
+        let nodes = self.nodes.values();
+        nodes.filter(|node| node.probes.passes > 0).count()
+    }
+
     pub fn silent_nodes(&self) -> impl Iterator<Item = &NodeName> {
         let silent = self.nodes.iter().filter(|(_, node)| node.is_silent);
         silent.map(|(name, _)| name)
