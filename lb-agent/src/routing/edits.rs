@@ -34,8 +34,6 @@ impl Edits {
         if others.is_empty()
             || needs_all_endpoints(service)
             || parts.iter().flatten().any(has_hints)
-            // A census is kept only while no slice has hints.
-            || (kept.is_none() && others.iter().copied().any(has_hints))
             || !keeps_ready_endpoints(service, &parts)
         {
             return None;
@@ -55,7 +53,7 @@ fn needs_all_endpoints(service: &Service) -> bool {
         || service.check.is_some()
 }
 
-/// Hints count only if all of the Service's endpoints have one.
+/// One ready endpoint without hints voids those of all slices, so only the edited ones matter.
 fn has_hints(slice: &Slice) -> bool {
     slice.endpoints.iter().any(|it| it.hints.is_some())
 }
