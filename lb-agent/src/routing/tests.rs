@@ -127,6 +127,23 @@ fn affinities_stay_with_a_backend_until_it_is_gone() {
 }
 
 #[test]
+fn hints_in_another_slice_do_not_stop_an_edited_one_from_being_routed_alone() {
+    let [mut hinted, old, new]: [Endpoint; 3] = pods(3).try_into().unwrap();
+    hinted.hints = Some(Box::new(Hints {
+        nodes: ["here".into()].into(),
+        ..Hints::default()
+    }));
+    let named = |slice_name, endpoint| Slice {
+        name: name(slice_name),
+        ..slice("web", [endpoint])
+    };
+    let mut edits = edits::Edits::default();
+    edits.note(named("edited", old));
+    let slices = [named("edited", new), named("other", hinted)];
+    assert!(edits.separate(&web(), &slices, None).is_some());
+}
+
+#[test]
 fn eviction_widens_a_preference_one_step_at_a_time() {
     let mut endpoints = pods(3);
     for (endpoint, zone) in endpoints.iter_mut().zip(["a", "a", "b"]) {
