@@ -169,6 +169,8 @@ views! {
         pub presence: Presence,
         /// Whether this node hands flows to it.
         pub takes_flows: bool,
+        /// Only a peer that has can be found dead.
+        pub has_answered_probe: bool,
     }
 
     #[derive(Default)]

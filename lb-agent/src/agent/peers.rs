@@ -41,10 +41,11 @@ impl Agent {
 
     pub(super) fn segment(&self) -> Option<view::Segment> {
         let segment = self.peers.segment.borrow().clone();
-        let (link, obstacles) = (segment.link?, self.peers.report.borrow().obstacles.clone());
+        let (link, report) = (segment.link?, self.peers.report.borrow().clone());
         let peers = segment.members.into_iter().map(|member| view::Peer {
-            takes_flows: obstacles.get(&member.name) == Some(&None)
+            takes_flows: report.obstacles.get(&member.name) == Some(&None)
                 && self.datapath.forwards_directly(),
+            has_answered_probe: report.answered.contains(&member.name),
             node: member.name,
             address: member.address,
             mac: member.mac.to_string(),

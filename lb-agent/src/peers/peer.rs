@@ -139,6 +139,10 @@ impl Peer {
         }
     }
 
+    pub fn has_answered(&self) -> bool {
+        self.passed_at.is_some()
+    }
+
     pub fn is_heard(&self, now: Moment) -> bool {
         self.silence(now) < SUSPICIOUS
     }
@@ -152,8 +156,7 @@ impl Peer {
     pub fn take_probe(&mut self, now: Moment) -> bool {
         let is_suspect = now.since(self.heard_at) >= SUSPICIOUS || self.session.is_none();
         let gap = now.since(self.probed_at);
-        let is_due =
-            (is_suspect && gap >= PROBE_GAP) || (self.passed_at.is_none() && gap >= TRIAL_GAP);
+        let is_due = (is_suspect && gap >= PROBE_GAP) || (!self.has_answered() && gap >= TRIAL_GAP);
         if is_due {
             self.probed_at = now;
         }
@@ -184,7 +187,7 @@ impl Peer {
     /// Probes of one port may be meeting a firewall. So they must once have passed, and health must
     /// have lost the node too.
     pub fn has_died(&self, census: &Census, dead_after: Duration, now: Moment) -> bool {
-        self.passed_at.is_some()
+        self.has_answered()
             && self.failures >= FAILURES_OF_THE_DEAD
             && self.silence(now) >= dead_after
             && !census.may_serve(self.id)

@@ -1,7 +1,7 @@
 //! What the task has done, for the commands and the metrics.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     net::IpAddr,
     time::{Duration, Instant},
 };
@@ -16,6 +16,8 @@ const RECENT: Duration = Duration::from_secs(10);
 pub struct Report {
     /// For each member, why it gets no new flows from this node.
     pub obstacles: BTreeMap<NodeName, Option<Obstacle>>,
+    /// The members whose kernel has answered a probe, and which can therefore be found dead.
+    pub answered: BTreeSet<NodeName>,
     pub outcomes: BTreeMap<Outcome, u64>,
     pub rejections: BTreeMap<Rejection, u64>,
     pub(super) problem: Option<Problem>,

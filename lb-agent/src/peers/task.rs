@@ -319,6 +319,15 @@ impl Task {
             }
             is_new
         });
+        let answered = session.roster.peers().filter(|peer| peer.has_answered());
+        let answered = answered.map(|peer| &peer.member.name);
+        self.report.send_if_modified(|report| {
+            if !answered.clone().eq(&report.answered) {
+                report.answered = answered.cloned().collect();
+            }
+            // Only `status` reads this, so it wakes nobody.
+            false
+        });
         has_news || has_other_owners
     }
 

@@ -222,7 +222,11 @@ fn the_clients_of_a_dead_owner_are_reset_and_no_others() {
     w.enter_by(&[2]);
     let unseen = w.open(Tcp, 2);
     w.enter_by(&[0]);
-    w.lab.node(0).agent().wait_for_nodes(2);
+    let entry = w.lab.node(0).agent();
+    entry.wait_for_nodes(2);
+    eventually("the peers have answered a probe", SETTLE, || {
+        (entry.peers().iter()).all(|peer| peer["hasAnsweredProbe"] == true)
+    });
     w.lab.node(1).cut();
 
     let is_reset = |failure| matches!(failure, Failure::Other(text) if text.contains("reset"));
