@@ -42,6 +42,7 @@ fn connections_that_open_as_a_split_heals_outlive_the_holder() {
     let holder = story.holder();
     story.route_by(Some(holder));
     holder.agent().wait_for_owners(2);
+    holder.agent().wait_for_nodes(2);
     holder.cut_off();
     eventually("the holder has lost the others", SETTLE, || {
         let status: Value = holder.agent().json("status");

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::world::Death::{self, Node, Process};
 use crate::world::{
-    App, EVICTIONS, HASTY, Kind, PATIENT, PROBES, World, assert_served_by, finish, next, reach,
+    App, EVICTIONS, HASTY, Kind, PATIENT, World, assert_served_by, finish, next, reach,
 };
 
 crate::tests![
@@ -81,8 +81,6 @@ fn a_backend_of_the_nodes_own_sockets_leaves(death: Death) {
 fn a_udp_flow_moves_off_an_evicted_backend(death: Death) {
     let w = World::new();
     let udp = w.expose(Kind::PlainUdp);
-    // Only a node that has answered can go silent.
-    w.await_metric(PROBES, 4.0);
     let flows = Family::BOTH.map(|family| {
         [
             reach(&w.client, Udp, udp.cluster_ip(family), "victim"),
@@ -115,6 +113,7 @@ fn a_udp_backend_that_never_replies_stays_until_it_dies(death: Death) {
     assert!(sinks.iter().all(|sink| sink.datagrams() > 15));
     assert_eq!(w.here().metric(EVICTIONS), 0.0);
 
+    w.here().agent().wait_for_nodes(2);
     match death {
         Node => w.there().cut(),
         Process => sinks[1].stop(),

@@ -89,6 +89,7 @@ fn a_shielded_backend_stays_until_its_node_dies(verdict: Verdict, applied: Appli
     }
     assert_eq!(w.here().metric(EVICTIONS), 0.0);
 
+    w.here().agent().wait_for_nodes(2);
     w.there().cut();
     for app in &apps {
         w.await_programmed(app, &[&w.survivor.pod]);

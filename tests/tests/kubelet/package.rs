@@ -125,6 +125,7 @@ fn the_tarballs_agent_outlives_the_master() {
             server().as_deref() == Ok(name)
         });
     }
+    worker.agent().wait_for_nodes(1);
     lab.node(MASTER).cut();
     eventually("the master's backend is evicted", SETTLE, || {
         worker.agent().programmed_backends(frontend) == [backends[0].port(V4, 8080)].into()

@@ -49,6 +49,7 @@ fn the_master_loses_power() {
         (connection.ask().unwrap().server == "doomed").then_some(connection)
     });
 
+    node.agent().wait_for_nodes(2);
     lab.node(0).cut();
     for family in Family::BOTH {
         eventually("the master's backend is evicted", SETTLE, || {

@@ -121,6 +121,7 @@ fn a_death_during_an_outage_is_told_afterwards(w: &World) {
     sibling.serve(TARGET);
     w.move_web_to(&[&w.backends[1..], &[sibling]].concat());
     wait_until_healthy(w);
+    w.here().agent().wait_for_nodes(2);
 
     w.lab.apiserver(0).kill();
     w.lab.node(1).cut();
