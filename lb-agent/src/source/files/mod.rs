@@ -82,7 +82,7 @@ impl Manifests {
             objects: Objects::default(),
             is_preview,
         };
-        manifests.refresh(&|_| false, warn)?;
+        manifests.refresh(&mut |_| false, warn)?;
         if let Some(error) = manifests.broken_file() {
             bail!("{error}");
         }
@@ -91,7 +91,11 @@ impl Manifests {
     }
 
     /// Reads the files that changed, except those that are `busy`.
-    fn refresh(&mut self, busy: &dyn Fn(&Path) -> bool, warn: &mut dyn FnMut(&str)) -> Result<()> {
+    fn refresh(
+        &mut self,
+        busy: &mut dyn FnMut(&Path) -> bool,
+        warn: &mut dyn FnMut(&str),
+    ) -> Result<()> {
         let found = self.list()?;
         let gone = self
             .files
@@ -117,7 +121,12 @@ impl Manifests {
         paths.iter().map(look_at).collect()
     }
 
-    fn read(&mut self, found: Found, busy: &dyn Fn(&Path) -> bool, warn: &mut dyn FnMut(&str)) {
+    fn read(
+        &mut self,
+        found: Found,
+        busy: &mut dyn FnMut(&Path) -> bool,
+        warn: &mut dyn FnMut(&str),
+    ) {
         for (path, (version, is_link)) in found {
             let file = self.files.entry(path.clone()).or_default();
             let path = PathBuf::from(path);
@@ -127,7 +136,8 @@ impl Manifests {
             }
             let result = parse::file(&path, self.is_preview, warn);
             // A writer came in while we read. Its close will bring us back.
-            if file.version != Version::default() && Version::of(&path).ok() != Some(version) {
+            let is_new = file.version == Version::default();
+            if busy(&path) || (!is_new && Version::of(&path).ok() != Some(version)) {
                 continue;
             }
             file.version = version;
