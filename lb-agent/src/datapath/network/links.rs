@@ -44,13 +44,15 @@ impl Links {
             let can_have_filters = qdiscs.iter().any(|qdisc| {
                 (qdisc.header.index as u32, qdisc.header.parent) == (index, TcHandle::CLSACT)
             });
-            let has_others = |(side, hook)| {
+            let has_others = |&(side, hook): &_| {
                 let is_pinned = || bpffs.join(format!("{PIN_PREFIX}{side}_{index}")).exists();
                 sys::attached_programs(index, hook).is_ok_and(|ids| ids.len() > is_pinned().into())
             };
+            // The second look is at the same hook, as we may be attaching to the other by then.
+            let hooks = [("ingress", BPF_TCX_INGRESS), ("egress", BPF_TCX_EGRESS)];
+            let suspect = hooks.into_iter().find(has_others);
             let is_filtered = async || {
-                let hooks = [("ingress", BPF_TCX_INGRESS), ("egress", BPF_TCX_EGRESS)];
-                hooks.into_iter().any(has_others)
+                suspect.iter().any(has_others)
                     || (can_have_filters && clsact::has_other_programs(index, &netlink).await)
             };
             if is_filtered().await {
