@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
+use std::io::ErrorKind::NotFound;
 
-use aya::maps::MapInfo;
+use aya::maps::{MapError, MapInfo};
 use aya::programs::loaded_programs;
 use lb_tests::{SETTLE, eventually};
 use serde_json::Value;
@@ -29,7 +30,11 @@ impl World {
         let bpffs = self.here().agent().bpffs();
         let maps = self.pins().into_iter().filter(|pin| pin.starts_with("lb_"));
         let maps: BTreeSet<_> = maps
-            .map(|pin| MapInfo::from_pin(bpffs.join(pin)).unwrap().id())
+            .filter_map(|pin| match MapInfo::from_pin(bpffs.join(pin)) {
+                // After a resize, the agent unpins the former map as soon as it has drained it.
+                Err(MapError::SyscallError(error)) if error.io_error.kind() == NotFound => None,
+                map => Some(map.unwrap().id()),
+            })
             .collect();
         // Programs may vanish while they are listed.
         let ours = loaded_programs().flatten().filter_map(|program| {
