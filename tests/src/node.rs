@@ -210,8 +210,9 @@ impl Node {
         let proxy = self.proxy();
         Load::start(Duration::from_millis(400), move |_| {
             std::thread::sleep(Duration::from_millis(2));
+            let began = std::time::Instant::now();
             proxy.pause();
-            std::thread::sleep(Duration::from_millis(395));
+            std::thread::sleep(Duration::from_millis(395).saturating_sub(began.elapsed()));
             proxy.resume();
             Ok(String::new())
         })

@@ -104,9 +104,13 @@ impl Daemon {
         }
     }
 
-    /// Sends SIGSTOP.
+    /// Sends SIGSTOP, and waits until all of its threads stand still.
     pub fn pause(&self) {
         self.signal(Signal::SIGSTOP);
+        if let Some(pid) = self.pid() {
+            let flags = WaitPidFlag::WSTOPPED | WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT;
+            waitid(Id::Pid(Pid::from_raw(pid.cast_signed())), flags).expect("it stops");
+        }
         self.state().paused = true;
     }
 
