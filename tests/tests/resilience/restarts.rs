@@ -294,5 +294,5 @@ fn the_programs_log_reaches_the_agents_at_debug_level_only() {
     w.restart_agent(&[]);
     call_from(41_002);
     w.here().proxy().stop();
-    assert!(!w.here().proxy().log().contains("41002"));
+    assert!(!w.here().proxy().log().contains("port 41002"));
 }

@@ -169,6 +169,8 @@ fn an_unusable_snapshot_is_set_aside_with_a_warning() {
         fs::write(snapshot(&w), &damaged).unwrap();
         w.start_agent(&[]);
         w.wait_for_log(&["WARN", cause, "set aside"]);
+        // Only then does its next snapshot hold the Service.
+        w.wait_for_log(&["the maps hold the full list"]);
 
         let mut files = fs::read_dir(w.here().agent().state_dir())
             .unwrap()
