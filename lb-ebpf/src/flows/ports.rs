@@ -25,6 +25,8 @@ use crate::{
 const UNPRIVILEGED_PORTS: u16 = 1024;
 /// As in netfilter, a privileged port stays privileged, for servers such as NFS that check.
 const PRIVILEGED_PORTS: u16 = 600;
+/// By default, clients take their own ports from here upward.
+const EPHEMERAL_PORTS: u16 = 32_768;
 
 /// With 98% of the ports held, one new flow in 30,000 finds none.
 const ATTEMPTS: u32 = 512;
@@ -108,7 +110,10 @@ fn propose<A: Ip>(scratch: &mut Scratch<A>, round: u32) -> bool {
         flow.to.ports.source = PRIVILEGED_PORTS + hash::scale(random(), range.into()) as u16;
         return true;
     }
-    flow.to.ports.source = if round % SERIES < ATTEMPTS_IN_ORDER {
+    // A first attempt keeps its client's port, and a retry frees that while conntrack still holds it
+    // half open. Conntrack would then find invalid a connection that took the port with a lower ISN.
+    let is_retry = flow.retries != 0 && round < SERIES;
+    flow.to.ports.source = if is_retry || round % SERIES < ATTEMPTS_IN_ORDER {
         let service = u64::from(flow.to.ports.destination) << 8 | u64::from(flow.protocol);
         let backend = hash::address(scratch.settings.secret, &flow.to.destination);
         let backend = hash::mix(backend, service);
@@ -121,5 +126,6 @@ fn propose<A: Ip>(scratch: &mut Scratch<A>, round: u32) -> bool {
     } else {
         random() as u16
     };
-    flow.to.ports.source >= UNPRIVILEGED_PORTS
+    let port = flow.to.ports.source;
+    port >= UNPRIVILEGED_PORTS && !(is_retry && port >= EPHEMERAL_PORTS)
 }

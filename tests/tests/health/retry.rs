@@ -127,6 +127,9 @@ fn a_late_syn_ack_hangs_nothing() {
 
     for connection in &connections {
         let first = connection.ask().expect("an answer");
+        // A retry must not take the port of another connection's abandoned attempt.
+        let (own, seen) = (connection.local_address().port(), first.peer.port());
+        assert!(seen == own || seen < 32_768, "{own} became {seen}");
         assert_eq!(connection.ask(), Ok(first));
     }
     assert_served_by(
