@@ -70,7 +70,8 @@ const SECOND: u64 = 1000 >> TIME_SHIFT;
 const PATIENCE: u64 = 15 * SECOND;
 /// No tag is to be kept for longer. The margin is for the clocks of other CPUs.
 const HORIZON: u64 = PATIENCE + SECOND;
-/// A client with this many ways of a bucket gives up its own flows before those of others.
+/// A client with this many ways of a bucket gives up its own flows before those of others. Its
+/// established flows do not count, or it would have to give up a handshake that has just begun.
 const FAIR_SHARE: u64 = 3;
 const GREED_PENALTY: u64 = 10 * SECOND;
 
@@ -197,7 +198,8 @@ pub fn victim(
     // verifier would follow both of its values, for each way.
     let if_zero = |bits: u64| opaque(opaque(bits.wrapping_sub(1)) >> 63);
     let if_same_client = |tag: &Tag| if_zero((tag.bits ^ newcomer.0) & CLIENT_MASK);
-    let own: u64 = tags.iter().map(if_same_client).sum();
+    let if_own = |tag: &Tag| if_same_client(tag) & !tag.pinned();
+    let own: u64 = tags.iter().map(if_own).sum();
     let penalty = if own >= FAIR_SHARE { GREED_PENALTY } else { 0 };
     // Flows of the same age go in an order that depends on the newcomer.
     let turn = newcomer.0 >> 61;
@@ -272,6 +274,18 @@ mod tests {
         });
         assert!(victim(&tags, name(9, rng), at(60_000), identity) < Some(3));
         assert!(victim(&tags, name(10, rng), at(60_000), identity) >= Some(3));
+    }
+
+    /// A masqueraded connection has two flows, and the second must not take the place of the first.
+    #[test]
+    fn established_flows_do_not_make_their_client_a_flooder() {
+        let rng = &mut Rng::with_seed(4);
+        let tags = array::from_fn(|way| match way {
+            0 => tag(name(9, rng), WAITING, 60_000),
+            1..4 => tag(name(9, rng), Status::ESTABLISHED, 59_000),
+            _ => tag(name(way as u64, rng), WAITING, 59_000),
+        });
+        assert!(victim(&tags, name(9, rng), at(60_000), identity) >= Some(4));
     }
 
     #[test]

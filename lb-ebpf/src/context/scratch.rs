@@ -90,6 +90,8 @@ pub struct Place {
     pub is_contested: bool,
     /// Whether another node owns the flow, and this one only has it in its cache.
     pub is_handed: bool,
+    /// Whether another CPU removed the flow before this packet's change could be stored.
+    pub is_gone: bool,
 }
 
 /// A flow on its way into the table.

@@ -87,13 +87,14 @@ pub fn find_by_reply_key<A: Ip>(scratch: &mut Scratch<A>) -> bool {
         && (young::find_reply(scratch) || (established::read(scratch) && scratch.place.is_reply))
 }
 
-/// Stores the change from `before` to the state of `flow`.
+/// Stores the change from `before` to the state of `flow`, and sets `place.is_gone`.
 #[inline(always)]
 pub fn store_state<A: Ip>(scratch: &mut Scratch<A>, now: Ticks) {
+    scratch.place.is_gone = false;
     if scratch.place.is_handed {
         handoffs::update(scratch);
     } else if scratch.place.is_young {
-        young::update(scratch, now);
+        scratch.place.is_gone = !young::update(scratch, now);
     } else {
         established::update(scratch);
     }
@@ -163,16 +164,18 @@ fn remove_established<A: Ip>(scratch: &mut Scratch<A>) {
     established::remove(scratch);
 }
 
+/// False if it is a young flow that another CPU has changed since it was read.
 #[inline(never)]
-pub fn remove<A: Ip>(scratch: &mut Scratch<A>) {
+pub fn remove<A: Ip>(scratch: &mut Scratch<A>) -> bool {
     if scratch.place.is_handed {
         scratch.place.is_handed = false;
         handoffs::remove(scratch, Hook::INGRESS);
     } else if scratch.place.is_young {
-        young::remove::<A>(scratch.place.slot, scratch.place.tag);
+        return young::remove::<A>(scratch.place.slot, scratch.place.tag);
     } else {
         remove_established(scratch);
     }
+    true
 }
 
 /// Keeps an established flow while a new one with the same request key shakes hands, and sends its

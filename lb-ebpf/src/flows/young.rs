@@ -24,6 +24,9 @@ use crate::{
 
 /// How often a swap is tried. It fails only if another CPU changes the same tag at that moment.
 const SWAP_ATTEMPTS: u32 = 3;
+/// How many flows with the right name are compared. About one flow in 30,000 shares its name with
+/// another of its bucket.
+const NAMESAKES: u32 = 2;
 const NO_SLOT: u32 = u32::MAX;
 
 #[inline(always)]
@@ -62,10 +65,9 @@ pub fn find_request<A: Ip>(scratch: &mut Scratch<A>) -> bool {
         return false;
     };
     scratch.place.slot = NO_SLOT;
-    // About one flow in 30,000 shares its name with another of its bucket.
-    for _ in 0..2 {
+    for _ in 0..NAMESAKES {
         let (name, slot) = (scratch.opening.name, &mut scratch.place.slot);
-        if !find_other_slot(&bucket.tags, number, name, slot) {
+        if !find_other_slot(&bucket.tags, number, name, NO_SLOT, slot) {
             return false;
         }
         if read(scratch) && is_request(&scratch.flow, &scratch.key) {
@@ -75,12 +77,13 @@ pub fn find_request<A: Ip>(scratch: &mut Scratch<A>) -> bool {
     false
 }
 
+/// Changes `slot` to the first other one that has this name and is not `own`.
 #[inline(never)]
-fn find_other_slot(tags: &[Tag; WAYS], bucket: u32, name: Name, slot: &mut u32) -> bool {
+fn find_other_slot(tags: &[Tag; WAYS], bucket: u32, name: Name, own: u32, slot: &mut u32) -> bool {
     for (way, tag) in (0..).zip(tags) {
         let found = bucket * WAYS as u32 + way;
         let bits = load(&tag.bits);
-        if (Tag { bits }).has_name(name) && found != *slot {
+        if (Tag { bits }).has_name(name) && found != own && found != *slot {
             *slot = found;
             return true;
         }
@@ -119,14 +122,14 @@ pub fn read<A: Ip>(scratch: &mut Scratch<A>) -> bool {
     tag.is_published() && tag.is_same_flow(Tag { bits: load(word) })
 }
 
-/// Stores the change from `before` to the state of `flow`.
+/// Stores the change from `before` to the state of `flow`. False if the flow is gone.
 ///
 /// If the flow is evicted at this very moment, the plain stores land on a flow that has just
 /// opened. They do no harm there, because its first answer sets those fields anew.
 #[inline(never)]
-pub fn update<A: Ip>(scratch: &mut Scratch<A>, now: Ticks) {
+pub fn update<A: Ip>(scratch: &mut Scratch<A>, now: Ticks) -> bool {
     let Some((word, record)) = way::<A>(scratch.place.slot) else {
-        return;
+        return false;
     };
     let (old, new, stored) = (&scratch.before, &scratch.flow.state, &mut record.state);
     store(&mut stored.seen_at.ticks, new.seen_at.ticks);
@@ -147,17 +150,19 @@ pub fn update<A: Ip>(scratch: &mut Scratch<A>, now: Ticks) {
         old.client.acknowledged,
         new.client.acknowledged,
     );
+    // This tag lacks what other CPUs have changed, so `remove` spares a flow that they have changed.
+    scratch.place.tag = scratch.place.tag.updated(new.status, now);
     for _ in 0..SWAP_ATTEMPTS {
         let tag = Tag { bits: load(word) };
         if !tag.is_same_flow(scratch.place.tag) {
-            return;
+            return false;
         }
         let updated = tag.updated(tag.status().merge(old.status, new.status), now);
         if updated == tag || compare_and_swap(word, tag.bits, updated.bits) {
-            scratch.place.tag = updated;
-            return;
+            break;
         }
     }
+    true
 }
 
 #[inline(always)]
@@ -283,14 +288,18 @@ pub fn has_twin<A: Ip>(scratch: &mut Scratch<A>) -> bool {
     let Some(bucket) = A::young().find(&number) else {
         return false;
     };
-    let Opening {
-        name, rival_slot, ..
-    } = &mut scratch.opening;
-    *rival_slot = scratch.place.slot;
-    if !find_other_slot(&bucket.tags, number, *name, rival_slot) {
-        return false;
+    scratch.opening.rival_slot = NO_SLOT;
+    for _ in 0..NAMESAKES {
+        let (name, own) = (scratch.opening.name, scratch.place.slot);
+        let rival_slot = &mut scratch.opening.rival_slot;
+        if !find_other_slot(&bucket.tags, number, name, own, rival_slot) {
+            return false;
+        }
+        let rival = &bucket.records[load(rival_slot) as usize % WAYS];
+        established::set_key(&mut scratch.key, &scratch.flow, false);
+        if is_request(rival, &scratch.key) {
+            return true;
+        }
     }
-    let rival = &bucket.records[load(rival_slot) as usize % WAYS];
-    established::set_key(&mut scratch.key, &scratch.flow, false);
-    is_request(rival, &scratch.key)
+    false
 }

@@ -55,7 +55,11 @@ pub fn backend<P: Packet, A: Ip>(
         if P::IS_XDP {
             return Outcome::Pass;
         }
-        table::remove(scratch);
+        if !table::remove(scratch) {
+            // The backend may have answered just now, so the next packet is judged anew.
+            scratch.stays_slow = true;
+            return Outcome::Translate;
+        }
     }
     let is_sticky = header.is_udp() || scratch.choice.frontend.affinity_seconds != 0;
     let hash = if scratch.direct.duty != Duty::None && is_sticky {

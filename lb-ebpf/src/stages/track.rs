@@ -57,6 +57,11 @@ fn act<P: Packet, A: Ip>(context: &PacketContext<P, A>, scratch: &mut Scratch<A>
         Action::Pass if scratch.place.is_reply => return Outcome::Pass,
         Action::Pass => return Outcome::Stray,
         Action::Drop => return Outcome::Drop,
+        // The connection has started over, and the client must wait for its new backend's answer.
+        Action::Answered if scratch.place.is_gone && !context.header.is_udp() => {
+            count(Counter::DropOpeningRace);
+            return Outcome::Drop;
+        }
         Action::Answered if is_service => evidence::answered(flow, now),
         // The owner may have given its first answer by another entry node.
         Action::AskedAgain if is_service && !scratch.place.is_handed => evidence::asked(flow, now),

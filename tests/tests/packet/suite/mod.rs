@@ -42,6 +42,7 @@ pub fn group() -> Group {
         properties::CASES,
         flows::CASES,
         ports::CASES,
+        races::CASES,
     ];
     let last = [
         forwarding::WITH_DIRECT_FORWARDING_OFF,

@@ -1,21 +1,25 @@
-//! Two cores at once in the same buckets.
+//! Two cores at once in the same buckets, or on the same flow.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use lb_common::young::{Name, Tag};
+use lb_common::{Address, FlowKey, Hook, Ipv4, Ports, Tuple, hash, protocol};
 use lb_tests::{Family, Protocol, SETTLE, Service};
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
 
 use super::hook::Verdict;
+use super::retry::{send, wait_for_retransmission};
 use super::rig::{Hooks, Rig};
 use super::wire::{ACK, FIN, Packet};
 use super::{Case, cases};
 
+pub const CASES: &[Case] = cases![a_syn_ack_and_a_retry_never_both_go_ahead];
 pub const WITH_TWO_BUCKETS: &[Case] = cases![
     no_flow_crosses_and_no_established_one_is_lost,
     one_flow_is_never_opened_twice
@@ -115,21 +119,68 @@ impl Race<'_> {
     }
 }
 
-/// Two threads that share a UDP socket send its first datagrams at once.
-fn one_flow_is_never_opened_twice(rig: &Rig, at: &Hooks, family: Family) {
-    const ROUNDS: u16 = 3000;
+/// The first backend answers just as the client sends its SYN again. If the client hears that answer,
+/// the connection must stay with that backend.
+fn a_syn_ack_and_a_retry_never_both_go_ahead(rig: &Rig, at: &Hooks, family: Family) {
+    const BATCHES: u16 = 8;
+    const BATCH: u16 = 200;
     let (first, gate) = (
-        rig.pod_calls(&rig.web, Protocol::Udp, family),
+        rig.pod_calls(&rig.pair, Protocol::Tcp, family),
         &StartingGate::default(),
     );
+    let start = Instant::now();
+    for batch in (0..BATCHES).take_while(|_| start.elapsed() < LONGEST_RUN) {
+        let attempts = &Vec::from_iter((0..BATCH).map(|number| {
+            let syn = first.edit(|packet| packet.from.set_port(2000 + batch * BATCH + number));
+            let arrived = send(at, &syn);
+            (syn, arrived)
+        }));
+        wait_for_retransmission();
+        let retransmit = || {
+            pin_to_core(0);
+            for (syn, _) in attempts {
+                let bytes = syn.bytes();
+                gate.wait();
+                at.pod_in.run_bytes(&bytes);
+                gate.wait();
+            }
+        };
+        let answer = || {
+            pin_to_core(1);
+            for (syn, arrived) in attempts {
+                let bytes = arrived.answer().bytes();
+                gate.wait();
+                let left = at.pod_out.run_bytes(&bytes);
+                gate.wait();
+                if left.verdict == Verdict::Pass && left.addresses().0 == syn.to {
+                    let [sent, expected] = [syn, arrived].map(|packet| packet.answer().answer());
+                    at.pod_in.translates(&sent, &expected);
+                }
+            }
+        };
+        thread::scope(|scope| {
+            scope.spawn(retransmit);
+            scope.spawn(answer);
+        });
+    }
+}
+
+/// Two threads that share a UDP socket send its first datagrams at once. The bucket already has
+/// another flow with the same name, which must not hide the twins from each other.
+fn one_flow_is_never_opened_twice(rig: &Rig, at: &Hooks, family: Family) {
+    const ROUNDS: usize = 3000;
+    let pairs = &Vec::from_iter(namesakes(rig, family).take(ROUNDS));
+    assert_eq!(pairs.len(), ROUNDS);
+    let gate = &StartingGate::default();
     let sources = &Mutex::new([None; 2]);
     let run = |core: usize| {
         pin_to_core(core);
         let mut twins = 0;
-        for round in 0..ROUNDS {
-            let bytes = first
-                .edit(|packet| packet.from.set_port(2000 + round))
-                .bytes();
+        for [first, namesake] in pairs {
+            let bytes = first.bytes();
+            if core == 0 {
+                assert_eq!(at.pod_in.run(namesake).verdict, Verdict::Pass);
+            }
             gate.wait();
             let left = at.pod_in.run_bytes(&bytes);
             sources.lock().unwrap()[core] =
@@ -156,6 +207,51 @@ fn one_flow_is_never_opened_twice(rig: &Rig, at: &Hooks, family: Family) {
         scope.spawn(|| run(1));
         assert_eq!(scope.spawn(|| run(0)).join().unwrap(), 0);
     });
+}
+
+/// Pairs of new UDP flows, to `web` and to `twin`, that their tags do not tell apart. How many one
+/// client has depends on the secret, so they come from one address after another.
+fn namesakes(rig: &Rig, family: Family) -> impl Iterator<Item = [Packet; 2]> {
+    let secret = &rig.node().agent().dump("lb_settings")[0]["value"]["secret"];
+    let secret = secret.as_u64().unwrap();
+    let place = match family {
+        Family::V4 => place::<Ipv4>,
+        Family::V6 => place::<Address>,
+    };
+    let calls = [&rig.web, &rig.twin].map(|service| rig.pod_calls(service, Protocol::Udp, family));
+    let pods = rig.node().pod_subnet();
+    (100..200).flat_map(move |host| {
+        let client = pods.host(host).of(family);
+        let [web, twin] = calls.each_ref().map(|call| {
+            let sources = (1024..32_768).map(|port| SocketAddr::new(client, port));
+            BTreeMap::from_iter(sources.map(|from| (place(secret, from, call.to), from)))
+        });
+        let pair = |(place, &from)| {
+            let namesake = calls[1].with_source(*twin.get(place)?);
+            Some([calls[0].with_source(from), namesake])
+        };
+        Vec::from_iter(web.iter().filter_map(pair))
+    })
+}
+
+/// Which of two buckets a UDP flow from a pod gets, and its name as a tag has it.
+fn place<A: lb_common::Family>(secret: u64, from: SocketAddr, to: SocketAddr) -> (u32, u64) {
+    let key = FlowKey {
+        tuple: Tuple {
+            source: A::narrow(&from.ip().into()),
+            destination: A::narrow(&to.ip().into()),
+            ports: Ports {
+                source: from.port(),
+                destination: to.port(),
+            },
+        },
+        protocol: protocol::UDP,
+        hook: Hook::INGRESS,
+        spare: 0,
+    };
+    let (client, hash) = hash::flow_key(secret, &key);
+    let tag = Tag::EMPTY.named(Name::new(client, hash));
+    (hash::scale(hash as u32, 2), tag.bits)
 }
 
 fn pin_to_core(nth: usize) {

@@ -19,13 +19,13 @@ pub const CASES: &[Case] = cases![
 ];
 
 /// A SYN that comes again much sooner is taken for a duplicate.
-fn wait_for_retransmission() {
+pub fn wait_for_retransmission() {
     thread::sleep(Duration::from_millis(130));
 }
 
 /// Returns the SYN as its backend receives it.
 #[track_caller]
-fn send(at: &Hooks, syn: &Packet) -> Packet {
+pub fn send(at: &Hooks, syn: &Packet) -> Packet {
     let left = at.pod_in.run(syn);
     let (source, backend) = left.addresses();
     let arrived = syn
