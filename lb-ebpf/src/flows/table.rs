@@ -105,7 +105,7 @@ pub fn store_state<A: Ip>(scratch: &mut Scratch<A>, now: Ticks) {
 pub fn update<A: Ip>(scratch: &mut Scratch<A>, now: Ticks) {
     let (old, new) = (scratch.before.status, scratch.flow.state.status);
     store_state(scratch, now);
-    if scratch.place.is_handed {
+    if scratch.place.is_handed || scratch.place.is_gone {
         return;
     }
     if !scratch.place.is_young {
@@ -164,14 +164,15 @@ fn remove_established<A: Ip>(scratch: &mut Scratch<A>) {
     established::remove(scratch);
 }
 
-/// False if it is a young flow that another CPU has changed since it was read.
+/// False if the flow stays, because it is young and another CPU has changed it since it was read.
 #[inline(never)]
 pub fn remove<A: Ip>(scratch: &mut Scratch<A>) -> bool {
     if scratch.place.is_handed {
         scratch.place.is_handed = false;
         handoffs::remove(scratch, Hook::INGRESS);
     } else if scratch.place.is_young {
-        return young::remove::<A>(scratch.place.slot, scratch.place.tag);
+        let (slot, tag) = (scratch.place.slot, scratch.place.tag);
+        return young::remove::<A>(slot, tag) || !young::tag_at::<A>(slot).is_same_flow(tag);
     } else {
         remove_established(scratch);
     }

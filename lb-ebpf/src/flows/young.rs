@@ -122,7 +122,7 @@ pub fn read<A: Ip>(scratch: &mut Scratch<A>) -> bool {
     tag.is_published() && tag.is_same_flow(Tag { bits: load(word) })
 }
 
-/// Stores the change from `before` to the state of `flow`. False if the flow is gone.
+/// Stores the change from `before` to the state of `flow`. False if other CPUs were in the way.
 ///
 /// If the flow is evicted at this very moment, the plain stores land on a flow that has just
 /// opened. They do no harm there, because its first answer sets those fields anew.
@@ -159,10 +159,10 @@ pub fn update<A: Ip>(scratch: &mut Scratch<A>, now: Ticks) -> bool {
         }
         let updated = tag.updated(tag.status().merge(old.status, new.status), now);
         if updated == tag || compare_and_swap(word, tag.bits, updated.bits) {
-            break;
+            return true;
         }
     }
-    true
+    false
 }
 
 #[inline(always)]

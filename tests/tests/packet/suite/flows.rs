@@ -238,8 +238,11 @@ fn one_port_reaches_one_backend_by_three_ways(rig: &Rig, at: &Hooks, family: Fam
 
 fn a_late_answer_and_udp_streams_outlast_churn(rig: &Rig, at: &Hooks, family: Family) {
     let [keep_alive, broadcast] = [(); 2].map(|()| rig.pod_calls(&rig.web, Protocol::Udp, family));
+    // Both ask first, since a flow that has had its answer would make way for the other.
     for sent in [&keep_alive, &broadcast] {
         send(rig, at, sent, family);
+    }
+    for sent in [&keep_alive, &broadcast] {
         receive(rig, at, &sent.answer(), family);
     }
     thread::sleep(Duration::from_millis(2100));

@@ -152,7 +152,7 @@ fn a_syn_ack_and_a_retry_never_both_go_ahead(rig: &Rig, at: &Hooks, family: Fami
                 gate.wait();
                 let left = at.pod_out.run_bytes(&bytes);
                 gate.wait();
-                if left.verdict == Verdict::Pass && left.addresses().0 == syn.to {
+                if left.verdict == Verdict::Pass && left.addresses() == (syn.to, syn.from) {
                     let [sent, expected] = [syn, arrived].map(|packet| packet.answer().answer());
                     at.pod_in.translates(&sent, &expected);
                 }
