@@ -207,8 +207,10 @@ impl Node {
 
     /// Lets its proxy run for only 5 ms in every 400, until the result is dropped.
     pub fn starve_proxy(&self) -> Load {
-        let proxy = self.proxy();
+        let proxy = Mutex::new(self.proxy());
         Load::start(Duration::from_millis(400), move |_| {
+            // A late turn's SIGCONT could cancel the stop that the next turn is waiting for.
+            let proxy = lock(&proxy);
             std::thread::sleep(Duration::from_millis(2));
             let began = std::time::Instant::now();
             proxy.pause();

@@ -29,7 +29,9 @@ impl Row {
         }
     }
 
-    /// It changes or saturates a node, so it runs after the others, by itself.
+    /// It runs after the others, by itself, because it changes or saturates a node, or because a pod
+    /// calls another node's NodePort in it. At every sync that other rows cause, kube-proxy deletes
+    /// the UDP conntrack entry that masquerades such a call, and an answer on its way is then lost.
     pub const fn alone(self) -> Self {
         Self {
             alone: true,

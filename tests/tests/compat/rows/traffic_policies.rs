@@ -17,7 +17,7 @@ pub const ROWS: &[Row] = &[
     row!(external_local_drops_an_outsider_when_the_endpoints_are_elsewhere),
     row!(external_local_does_not_bind_this_nodes_pods_or_the_node),
     row!(external_local_serves_this_nodes_pods_when_the_endpoints_are_elsewhere),
-    row!(a_pod_is_an_outsider_at_another_nodes_node_port),
+    row!(a_pod_is_an_outsider_at_another_nodes_node_port).alone(),
     row!(a_local_policy_refuses_when_there_are_no_endpoints_anywhere),
     row!(draining_is_decided_separately_for_local_and_cluster),
     row!(the_external_policy_of_a_live_service_can_change),
