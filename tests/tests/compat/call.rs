@@ -166,7 +166,7 @@ impl<'a> Call<'a> {
     pub fn comes_to_reach(&self, server: &str) {
         for path in self.paths() {
             eventually(&format!("{path} reaches {server}"), SETTLE, || {
-                let outcome = path.dial().timeout(SILENCE).ask();
+                let outcome = path.dial_briefly().ask();
                 let is_it = outcome.as_ref().is_ok_and(|answer| answer.server == server);
                 is_it.then_some(()).ok_or(outcome)
             });
@@ -201,11 +201,10 @@ impl<'a> Call<'a> {
     #[track_caller]
     fn fails_with(&self, expected: &Failure) {
         for path in self.paths() {
-            let dial = path.dial();
             let outcome = if *expected == Failure::TimedOut {
-                dial.timeout(SILENCE)
+                path.dial_briefly()
             } else {
-                dial
+                path.dial()
             }
             .ask();
             let failure = outcome.clone().err().map(|failure| path.blur(failure));
@@ -238,6 +237,13 @@ impl<'a> Path<'a> {
             Protocol::Tcp | Protocol::Sctp => dial,
             Protocol::Udp => dial.source_port(self.world.fresh_port()),
         }
+    }
+
+    /// For a request that may go unanswered. Conntrack remembers where its SYN went, so it takes a
+    /// port that the kernel will not choose for a later connection.
+    fn dial_briefly(self) -> Dial<'a> {
+        let port = self.world.fresh_port();
+        self.dial().source_port(port).timeout(SILENCE)
     }
 
     #[track_caller]

@@ -92,6 +92,7 @@ fn play(proxy: Proxy, mut random: Rng) -> Vec<Round> {
             subjects[random.usize(..SERVICES)].change(w, &mut random);
         }
         w.settle();
+        forget_unanswered_connections(w);
         let paths: Vec<_> = subjects
             .iter()
             .flat_map(|subject| subject.paths(w, &pod, &mut random))
@@ -120,6 +121,18 @@ fn play(proxy: Proxy, mut random: Rng) -> Vec<Round> {
         }
     };
     quirks.map(round).into()
+}
+
+/// Under kube-proxy, a SYN to an address that was not served leaves a conntrack entry without NAT.
+/// A connection of a later round would follow that, if its client chose the same port.
+fn forget_unanswered_connections(w: &World) {
+    for family in ["ipv4", "ipv6"] {
+        let which = format!("-f {family} -p tcp --state SYN_SENT");
+        // Deleting fails if there are none, so it is the listing that checks.
+        w.here().run(&format!(
+            "conntrack -D {which}; ! conntrack -L {which} | grep ."
+        ));
+    }
 }
 
 fn observe(w: &World, path: Path, habit: Habit) -> Outcomes {
