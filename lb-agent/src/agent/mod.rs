@@ -28,7 +28,7 @@ use crate::{
     model::{Change, NodeName},
     peers::Peers,
     problem::Problem,
-    reconciler::Reconciler,
+    reconciler::{Reconciler, SaveCost},
     serve::{
         admin::{Request, Responder},
         metrics::Metrics,
@@ -164,7 +164,7 @@ impl Agent {
         }
     }
 
-    fn on_saved(&mut self, result: Result<Duration, Problem>) {
+    fn on_saved(&mut self, result: Result<SaveCost, Problem>) {
         self.metrics.snapshot_errors.inc_by(result.is_err().into());
         self.reconciler.on_saved(result);
     }

@@ -7,12 +7,13 @@ use tokio::task::JoinSet;
 
 use crate::{
     problem::Problem,
+    reconciler::SaveCost,
     source::snapshot::{Snapshot, Store},
 };
 
 pub struct Saver {
     store: Store,
-    writing: JoinSet<anyhow::Result<Duration>>,
+    writing: JoinSet<anyhow::Result<SaveCost>>,
 }
 
 impl Saver {
@@ -25,12 +26,14 @@ impl Saver {
 
     pub fn start(&mut self, snapshot: Snapshot) {
         let store = self.store.clone();
-        self.writing
-            .spawn_blocking(move || timed(|| store.write(&snapshot)).map(|((), cost)| cost));
+        self.writing.spawn_blocking(move || {
+            let (bytes, cpu_time) = timed(|| store.write(&snapshot))?;
+            Ok(SaveCost { cpu_time, bytes })
+        });
     }
 
-    /// Waits for the write that is under way, and returns its CPU time. `None` if there is none.
-    pub async fn finished(&mut self) -> Option<Result<Duration, Problem>> {
+    /// Waits for the write that is under way, and returns what it took. `None` if there is none.
+    pub async fn finished(&mut self) -> Option<Result<SaveCost, Problem>> {
         let result = self.writing.join_next().await?;
         Some(
             result

@@ -47,7 +47,7 @@ impl Reconciler {
             self.maps.revision += 1;
             self.effects
                 .push_front(Effect::SetRevision(self.maps.revision));
-            self.saving.mark(Urgency::Prompt);
+            self.saving.mark(Urgency::Routine);
         }
         is_news
     }
@@ -66,7 +66,7 @@ impl Reconciler {
 
     /// True if routing may change.
     fn on_node(&mut self, name: &str, now: Moment, observer: &impl Observer) -> bool {
-        self.saving.mark(Urgency::Prompt);
+        self.saving.mark(Urgency::Routine);
         self.announced.touch();
         self.tell_monitor_of(name, now, observer);
         if *name != *self.node.name {

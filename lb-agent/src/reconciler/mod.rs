@@ -16,6 +16,7 @@ mod simulation;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+pub use self::saving::SaveCost;
 use self::saving::{Saving, Urgency};
 pub use self::{
     effect::{Effect, Tally},

@@ -6,15 +6,27 @@ use super::{Basis, Effect, Reconciler};
 use crate::{health::Moment, problem::Problem, source::snapshot::Snapshot};
 
 const RETRY_GAP: Duration = Duration::from_secs(5);
+/// A large cluster changes all day, and every save writes the whole file to the node's disk.
+const ROUTINE_BYTES_A_SECOND: u64 = 512 << 10;
+const LONGEST_ROUTINE_GAP: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Urgency {
     /// Some backend has now answered once.
     Leisurely,
-    /// Services or verdicts have changed.
+    /// Services or Nodes have changed.
+    Routine,
+    /// Verdicts have changed, which no apiserver could tell the next agent.
     Prompt,
     /// An operator has asked for something.
     AtOnce,
+}
+
+/// What a save took.
+#[derive(Clone, Copy, Default)]
+pub struct SaveCost {
+    pub cpu_time: Duration,
+    pub bytes: u64,
 }
 
 pub struct Saving {
@@ -23,8 +35,8 @@ pub struct Saving {
     health_version: u64,
     is_writing: bool,
     started_at: Moment,
-    /// The CPU time that the last save took.
-    cost: Duration,
+    /// That of the last save.
+    cost: SaveCost,
     problem: Option<Problem>,
 }
 
@@ -35,7 +47,7 @@ impl Saving {
             health_version: 0,
             is_writing: false,
             started_at: now,
-            cost: Duration::ZERO,
+            cost: SaveCost::default(),
             problem: None,
         }
     }
@@ -45,11 +57,16 @@ impl Saving {
     }
 
     pub fn due(&self) -> Option<Moment> {
+        let SaveCost { cpu_time, bytes } = self.cost;
+        let prompt = Duration::from_millis(250).max(cpu_time * 50);
+        let for_the_disk = Duration::from_millis(bytes * 1000 / ROUTINE_BYTES_A_SECOND);
+        let routine = prompt.max(for_the_disk.min(LONGEST_ROUTINE_GAP));
         let gap = match self.unsaved.filter(|_| !self.is_writing)? {
             Urgency::AtOnce => Duration::ZERO,
             _ if self.problem.is_some() => RETRY_GAP,
-            Urgency::Prompt => Duration::from_millis(250).max(self.cost * 50),
-            Urgency::Leisurely => Duration::from_secs(1).max(self.cost * 2000),
+            Urgency::Prompt => prompt,
+            Urgency::Routine => routine,
+            Urgency::Leisurely => routine.max(Duration::from_secs(1)).max(cpu_time * 2000),
         };
         Some(self.started_at + gap)
     }
@@ -70,8 +87,8 @@ impl Reconciler {
         Some(Effect::Save(Box::new(self.snapshot(now))))
     }
 
-    /// Tells the CPU time that an [`Effect::Save`] took, or why it failed.
-    pub fn on_saved(&mut self, result: Result<Duration, Problem>) {
+    /// Tells what an [`Effect::Save`] took, or why it failed.
+    pub fn on_saved(&mut self, result: Result<SaveCost, Problem>) {
         let saving = &mut self.saving;
         match &result {
             Ok(cost) => saving.cost = *cost,
@@ -101,5 +118,29 @@ impl Reconciler {
             partial: self.basis == Basis::Nothing,
             ..Snapshot::of(&self.cluster, &self.node.name)
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Urgency::*, *};
+
+    #[test]
+    fn a_large_snapshot_spaces_out_the_saves_of_objects_but_not_of_verdicts() {
+        let gap_millis = |kibibytes: u64, urgencies: &[Urgency]| {
+            let start = Moment::LONG_AGO;
+            let mut saving = Saving::new(start);
+            saving.cost = SaveCost {
+                cpu_time: Duration::from_millis(2),
+                bytes: kibibytes << 10,
+            };
+            urgencies.iter().for_each(|urgency| saving.mark(*urgency));
+            saving.due().unwrap().since(start).as_millis()
+        };
+        assert_eq!(gap_millis(100, &[Routine]), 250);
+        assert_eq!(gap_millis(4096, &[Routine]), 8000);
+        assert_eq!(gap_millis(4096, &[Leisurely]), 8000);
+        assert_eq!(gap_millis(40_960, &[Routine]), 30_000);
+        assert_eq!(gap_millis(4096, &[Routine, Prompt, Routine]), 250);
     }
 }

@@ -232,8 +232,8 @@ impl Store {
         Snapshot::decode(&bytes).map(Some)
     }
 
-    /// Replaces the snapshot in one step. Blocks until the disk has it.
-    pub fn write(&self, snapshot: &Snapshot) -> Result<()> {
+    /// Replaces the snapshot in one step, and returns its size. Blocks until the disk has it.
+    pub fn write(&self, snapshot: &Snapshot) -> Result<u64> {
         let draft = self.folder.join(DRAFT);
         let write = || {
             let file = File::options()
@@ -245,7 +245,8 @@ impl Store {
             snapshot.encode(&file)?;
             file.sync_all()?;
             fs::rename(&draft, self.folder.join(FILE))?;
-            File::open(&self.folder)?.sync_all()
+            File::open(&self.folder)?.sync_all()?;
+            file.metadata().map(|file| file.len())
         };
         write()
             .inspect_err(|_| _ = fs::remove_file(&draft))
@@ -328,7 +329,8 @@ mod tests {
     fn what_is_written_is_read_back() {
         let folder = tempfile::tempdir().unwrap();
         let store = Store::new(folder.path());
-        store.write(&Snapshot::decode(FORMAT_1).unwrap()).unwrap();
+        let size = store.write(&Snapshot::decode(FORMAT_1).unwrap()).unwrap();
+        assert_eq!(size, folder.path().join(FILE).metadata().unwrap().len());
         assert_eq!(
             store.read("worker-1"),
             Some(Snapshot::decode(FORMAT_1).unwrap())

@@ -17,7 +17,7 @@ use crate::{
         tests::world::{Notes, default_settings},
     },
     model::{Name, Service, Slice, fixtures::ip},
-    reconciler::{Config, Effect, Pinned, Reconciler},
+    reconciler::{Config, Effect, Pinned, Reconciler, SaveCost},
     routing::HealthCheck,
     source::{
         apiserver::follower::{Follower, Output, Request, Ticket, Topic},
@@ -152,7 +152,7 @@ impl SimulatedNode {
         let (agent, traffic) = (self.agent.as_mut().unwrap(), &Notes::default());
         if let Some(snapshot) = agent.saving.take() {
             self.disk = Some(*snapshot);
-            agent.reconciler.on_saved(Ok(Duration::from_micros(100)));
+            agent.reconciler.on_saved(Ok(SaveCost::default()));
         }
         for probe in std::mem::take(&mut agent.probes) {
             let is_dead = self.dead_pods.contains(&probe.target.address);
