@@ -13,9 +13,9 @@ pub struct Limits {
     /// How many nodes to ask at once
     #[arg(long, global = true, value_name = "COUNT", default_value = "64")]
     parallel: NonZeroUsize,
-    /// How long to wait for one node
-    #[arg(long, alias = "request-timeout", global = true, value_name = "DURATION", default_value = "10s", value_parser = duration)]
-    node_timeout: Duration,
+    /// How long to wait for one node [default: 10s, or 40s for doctor]
+    #[arg(long, alias = "request-timeout", global = true, value_name = "DURATION", value_parser = duration)]
+    node_timeout: Option<Duration>,
     /// How long the whole command may take
     #[arg(long, global = true, value_name = "DURATION", default_value = "1m", value_parser = duration)]
     timeout: Duration,
@@ -35,14 +35,17 @@ impl Limits {
     }
 
     /// Hands each request's index and result to `take`, exactly once and as soon as it is known.
+    /// Each node has `patience`, unless `--node-timeout` is given.
     pub async fn run<T>(
         &self,
         deadline: Instant,
+        patience: Duration,
         requests: impl Iterator<Item = (usize, impl Future<Output = Result<T>>)>,
         mut take: impl FnMut(usize, Result<T>),
     ) {
-        let bounded =
-            requests.map(async |(index, request)| (index, self.bound(deadline, request).await));
+        let patience = self.node_timeout.unwrap_or(patience);
+        let bounded = requests
+            .map(async |(index, request)| (index, self.bound(deadline, patience, request).await));
         let mut results = stream::iter(bounded).buffer_unordered(self.parallel.get());
         while let Some((index, result)) = results.next().await {
             take(index, result);
@@ -52,13 +55,14 @@ impl Limits {
     async fn bound<T>(
         &self,
         deadline: Instant,
+        patience: Duration,
         request: impl Future<Output = Result<T>>,
     ) -> Result<T> {
-        let [whole, each] = [self.timeout, self.node_timeout].map(format_duration);
+        let [whole, each] = [self.timeout, patience].map(format_duration);
         if Instant::now() >= deadline {
             bail!("it was not asked, as --timeout={whole} had passed");
         }
-        timeout_at(deadline, timeout(self.node_timeout, request))
+        timeout_at(deadline, timeout(patience, request))
             .await
             .map_err(|_| anyhow!("it had not answered when --timeout={whole} passed"))?
             .map_err(|_| anyhow!("it did not answer within {each}"))?
@@ -82,7 +86,7 @@ mod tests {
     ) -> (Vec<String>, Vec<u8>) {
         let limits = Limits {
             parallel: parallel.try_into().unwrap(),
-            node_timeout,
+            node_timeout: Some(node_timeout),
             timeout,
         };
         let (asked, mut results) = (RefCell::new(Vec::new()), BTreeMap::new());
@@ -98,7 +102,7 @@ mod tests {
             results.insert(index, result.unwrap_or_else(|error| error.to_string()));
         };
         limits
-            .run(limits.deadline(), requests.enumerate(), take)
+            .run(limits.deadline(), LONG, requests.enumerate(), take)
             .await;
         (results.into_values().collect(), asked.into_inner())
     }

@@ -108,7 +108,8 @@ async fn run(mut cli: Cli) -> Result<()> {
         tally.add(node, answer);
         progress.inc(1);
     };
-    cli.limits.run(deadline, requests, take).await;
+    let patience = cli.question.patience();
+    cli.limits.run(deadline, patience, requests, take).await;
     drop(progress);
 
     let report = tally.report();

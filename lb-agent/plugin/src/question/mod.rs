@@ -5,6 +5,8 @@ mod output;
 #[cfg(test)]
 mod tests;
 
+use std::time::Duration;
+
 use anyhow::{Context, Result, ensure};
 use clap::{Subcommand, ValueEnum};
 use serde::de::DeserializeOwned;
@@ -71,6 +73,12 @@ impl Question {
             }
             _ => {}
         }
+    }
+
+    /// How long a node may take. For `doctor` its kernel verifies every program, which is slow on
+    /// a busy node.
+    pub fn patience(&self) -> Duration {
+        Duration::from_secs(if matches!(self, Self::Doctor) { 40 } else { 10 })
     }
 
     /// Every release of the agent knows these.
