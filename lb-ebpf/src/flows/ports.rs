@@ -112,7 +112,7 @@ fn propose<A: Ip>(scratch: &mut Scratch<A>, round: u32) -> bool {
     }
     // A first attempt keeps its client's port, and a retry frees that while conntrack still holds it
     // half open. Conntrack would then find invalid a connection that took the port with a lower ISN.
-    let is_retry = flow.retries != 0 && round < SERIES;
+    let is_retry = flow.retries != 0 && round < 2 * SERIES;
     flow.to.ports.source = if is_retry || round % SERIES < ATTEMPTS_IN_ORDER {
         let service = u64::from(flow.to.ports.destination) << 8 | u64::from(flow.protocol);
         let backend = hash::address(scratch.settings.secret, &flow.to.destination);
