@@ -92,7 +92,9 @@ fn play(proxy: Proxy, mut random: Rng) -> Vec<Round> {
             subjects[random.usize(..SERVICES)].change(w, &mut random);
         }
         w.settle();
-        forget_unanswered_connections(w);
+        if !w.is_holdfast() {
+            forget_unanswered_connections(w);
+        }
         let paths: Vec<_> = subjects
             .iter()
             .flat_map(|subject| subject.paths(w, &pod, &mut random))

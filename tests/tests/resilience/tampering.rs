@@ -109,9 +109,11 @@ fn removed_pins_are_restored_and_no_connection_notices() {
     traffic.finish();
 }
 
+/// Health is off, because only the programs keep a probe off the ports of a masqueraded connection.
 #[test]
 fn detached_links_are_attached_again() {
-    let w = World::start(from_files().xdp(Xdp::Generic).offload(false), &[]);
+    let builder = from_files().xdp(Xdp::Generic).offload(false);
+    let w = World::start(builder, &["--health=off"]);
     let (traffic, bpffs) = (w.traffic(), w.here().agent().bpffs());
     let links: Vec<_> = w
         .pins()
@@ -135,7 +137,7 @@ fn detached_links_are_attached_again() {
 
 #[test]
 fn deleted_clsact_filters_are_attached_again() {
-    let w = World::start(from_files(), &["--tc-attach=clsact"]);
+    let w = World::start(from_files(), &["--tc-attach=clsact", "--health=off"]);
     let traffic = w.traffic();
     for damage in [
         "tc filter delete dev eth0 ingress".to_owned(),

@@ -31,7 +31,7 @@ use crate::{Options, catalogue, crowd};
 const FACTOR: usize = 10;
 /// A cost that does not grow still varies, and suffers from colder caches.
 const FLAT: f64 = 2.0;
-/// Snapshots, probes and audits cover every endpoint for as long as the update lasts.
+/// Probes and audits cover every endpoint for as long as the update lasts.
 const ROLLING_UPDATE: f64 = 11.0;
 /// Longer than a snapshot takes, so that one spoils at most one sample.
 const CHANGE_GAP: Duration = Duration::from_millis(300);

@@ -21,7 +21,8 @@ pub const ROWS: &[Row] = &[
     row!(a_connection_older_than_the_service_is_not_captured),
     row!(established_tcp_outlives_its_endpoint_and_its_service),
     row!(a_client_that_reconnects_from_the_same_port_reaches_the_new_backend),
-    row!(a_udp_flow_stays_while_its_backend_serves),
+    // A flow that has had one answer would make way for the other rows' thousands of new ones.
+    row!(a_udp_flow_stays_while_its_backend_serves).alone(),
     row!(a_udp_flow_moves_when_its_backend_goes),
     row!(a_udp_flow_that_was_refused_is_served_once_there_is_a_backend),
     row!(a_connection_whose_load_balancer_ip_moves_to_another_node_is_reset),
