@@ -36,6 +36,7 @@ impl Reconciler {
         if is_listing {
             self.router.release_adopted();
             (self.basis, self.milestone) = (Basis::Listing, Some(Milestone::Listed));
+            self.saving.mark(Urgency::Prompt);
         }
         // One revision serves all the changes that are taken in before the next routing.
         if is_news
@@ -72,6 +73,7 @@ impl Reconciler {
         if *name != *self.node.name {
             return false;
         }
+        self.saving.mark(Urgency::Prompt);
         // A Node that has been deleted is leaving, but its addresses and zone still hold.
         let node = self.cluster.node(name).cloned().unwrap_or_else(|| Node {
             leaving: true,

@@ -8,15 +8,16 @@ use crate::{health::Moment, problem::Problem, source::snapshot::Snapshot};
 const RETRY_GAP: Duration = Duration::from_secs(5);
 /// A large cluster changes all day, and every save writes the whole file to the node's disk.
 const ROUTINE_BYTES_A_SECOND: u64 = 512 << 10;
-const LONGEST_ROUTINE_GAP: Duration = Duration::from_secs(30);
+/// What a crash leaves unsaved is known only from the maps, until an apiserver answers.
+const LONGEST_ROUTINE_GAP: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Urgency {
-    /// Some backend has now answered once.
+    /// Health has learned something that moves no traffic, such as that a backend can answer.
     Leisurely,
-    /// Services or Nodes have changed.
+    /// Services, slices or other nodes have changed.
     Routine,
-    /// Verdicts have changed, which no apiserver could tell the next agent.
+    /// A verdict, a full list, or a change to this node. These are rare, and matter more.
     Prompt,
     /// An operator has asked for something.
     AtOnce,
@@ -138,9 +139,9 @@ mod tests {
             saving.due().unwrap().since(start).as_millis()
         };
         assert_eq!(gap_millis(100, &[Routine]), 250);
-        assert_eq!(gap_millis(4096, &[Routine]), 8000);
-        assert_eq!(gap_millis(4096, &[Leisurely]), 8000);
-        assert_eq!(gap_millis(40_960, &[Routine]), 30_000);
+        assert_eq!(gap_millis(1024, &[Routine]), 2000);
+        assert_eq!(gap_millis(4096, &[Routine]), 5000);
+        assert_eq!(gap_millis(4096, &[Leisurely]), 5000);
         assert_eq!(gap_millis(4096, &[Routine, Prompt, Routine]), 250);
     }
 }

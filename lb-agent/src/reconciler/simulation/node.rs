@@ -152,7 +152,11 @@ impl SimulatedNode {
         let (agent, traffic) = (self.agent.as_mut().unwrap(), &Notes::default());
         if let Some(snapshot) = agent.saving.take() {
             self.disk = Some(*snapshot);
-            agent.reconciler.on_saved(Ok(SaveCost::default()));
+            // It is as large as a real cluster's, so that crashes often find it out of date.
+            agent.reconciler.on_saved(Ok(SaveCost {
+                cpu_time: Duration::from_millis(3),
+                bytes: 1 << 20,
+            }));
         }
         for probe in std::mem::take(&mut agent.probes) {
             let is_dead = self.dead_pods.contains(&probe.target.address);
